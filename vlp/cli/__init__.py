@@ -1,0 +1,52 @@
+"""The `vlp` command. Each subcommand is a module with `main(arguments)`, imported only when it is asked for."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from vlp import __version__
+from vlp.errors import UserError
+
+COMMANDS = {
+    "shard": "write captioned images as WebDataset shards",
+    "pretrain": "pretrain the model on shards",
+    "finetune": "adapt a model to a task",
+    "evaluate": "score a saved model on a data set",
+    "caption": "describe images",
+    "score": "score any system's results file",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command. Results go to standard output and logs to standard error; a user's mistake is one line."""
+    _log_to_stderr()
+    try:
+        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except BrokenPipeError:  # as in `vlp caption ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {' '.join(str(error).split())}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _dispatch(arguments: list[str]) -> None:
+    name = arguments[0] if arguments else "--help"
+    if name in ("-h", "--help"):
+        listing = "\n".join(f"  {command:<10}{summary}" for command, summary in COMMANDS.items())
+        print(f"usage: vlp COMMAND [--help] ...\n\n{listing}")
+    elif name == "--version":
+        print(__version__)
+    elif name in COMMANDS:
+        import_module(f"vlp.cli.{name}").main(arguments[1:])
+    else:
+        raise UserError(f"there is no command {name!r}; choose one of {', '.join(COMMANDS)}")
+
+
+def _log_to_stderr() -> None:
+    log = logging.getLogger("vlp")
+    log.handlers = [logging.StreamHandler()]
+    log.setLevel(logging.INFO)

@@ -1,0 +1,1 @@
+"""From files to batches: shards, annotations, images, text and the order they come in."""
