@@ -1,0 +1,6 @@
+"""Readers for the files in which data sets publish their captions and questions. They open no image."""
+
+from vlp.data.annotations.captions import read_captions
+from vlp.data.annotations.questions import read_questions
+
+__all__ = ["read_captions", "read_questions"]

@@ -1,0 +1,68 @@
+"""The JSON documents of the benchmarks: COCO's, Karpathy's and MSR-VTT's."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from vlp.data.annotations.fields import as_file, as_id, as_split, as_texts
+from vlp.data.annotations.source import expecting, report_skipped
+from vlp.data.samples import Captioned
+
+Record = dict[str, Any]
+
+
+def read_benchmark(path: Path, document: Any) -> list[Captioned] | None:
+    """The samples of a document in one of the three layouts, else None."""
+    match document:
+        case {"videos": list()}:
+            with expecting("MSR-VTT's videodatainfo.json", path):
+                return _msrvtt(path, document)
+        case {"images": [{"sentences": _}, *_]}:
+            with expecting("Karpathy's JSON", path):
+                return [_karpathy(path, image) for image in document["images"]]
+        case {"images": list()} | {"annotations": list()}:
+            with expecting("a COCO captions file", path):
+                return _coco(path, document)
+    return None
+
+
+def _coco(path: Path, document: Record) -> list[Captioned]:
+    captions = _captions_by("image_id", document.get("annotations", ()), path)
+    images = document.get("images") or [{"id": id} for id in captions]  # references for scoring may list no images
+    return _join(path, [(image["id"], image.get("file_name"), image.get("split")) for image in images], captions)
+
+
+def _msrvtt(path: Path, document: Record) -> list[Captioned]:
+    captions = _captions_by("video_id", document.get("sentences", ()), path)
+    return _join(path, [(video["video_id"], None, video.get("split")) for video in document["videos"]], captions)
+
+
+def _karpathy(path: Path, image: Record) -> Captioned:
+    name = as_file(image["filename"])
+    file = f"{as_file(image['filepath'])}/{name}" if image.get("filepath") else name
+    return Captioned(
+        as_id(image.get("cocoid", name)), file, as_texts(image["sentences"]), as_split(image["split"], path)
+    )
+
+
+def _captions_by(key: str, records: Iterable[Record], path: Path) -> dict[int | str, list[str]]:
+    captions: dict[int | str, list[str]] = defaultdict(list)
+    blank = []
+    for record in records:
+        texts = as_texts(record["caption"])
+        captions[as_id(record[key])] += texts
+        if not texts:
+            blank.append(f"{key} {record[key]}")
+    report_skipped(path, "blank captions", blank)
+    return captions
+
+
+def _join(path: Path, listed: list[tuple[Any, Any, Any]], captions: dict[int | str, list[str]]) -> list[Captioned]:
+    """Give each listed (id, file, split) its captions. An id that is listed twice gets them once."""
+    samples = [
+        Captioned(as_id(id), as_file(file or id), tuple(captions.pop(as_id(id), ())), as_split(split, path))
+        for id, file, split in listed
+    ]
+    report_skipped(path, "the captions of ids that it lists no file for", list(captions))
+    return samples

@@ -1,0 +1,66 @@
+"""The values of annotations, however a file spells them: ids, file names, splits and texts."""
+
+import ast
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from vlp.data.samples import Split
+from vlp.errors import UserError
+
+SPLITS: dict[str, Split] = {
+    **dict.fromkeys(("train", "training", "restval"), "train"),
+    **dict.fromkeys(("val", "dev", "valid", "validate", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+_WHOLE_NUMBER = re.compile(r"(0|[1-9][0-9]{0,19})(\.0)?")
+_LIST_AS_TEXT = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
+
+
+def as_id(value: Any) -> int | str:
+    """42, "42" and 42.0 are the same id; "042" is a name."""
+    if type(value) is int:
+        return value
+    if not isinstance(value, str | float):
+        raise TypeError(f"{value!r:.40} is no id or file name")
+    name = str(value).strip()
+    number = _WHOLE_NUMBER.fullmatch(name)
+    return int(number[1]) if number else name
+
+
+def as_file(value: Any) -> str:
+    return str(as_id(value)).replace("\\", "/").removeprefix("./")
+
+
+def as_split(value: Any, where: object) -> Split | None:
+    name = "" if value is None else str(value).strip().lower()
+    if name and name not in SPLITS:
+        raise UserError(f"{where}: unknown split {value!r}; write train, val or test")
+    return SPLITS.get(name)
+
+
+def as_texts(value: Any) -> tuple[str, ...]:
+    """The captions or answers in a field that holds one, a list of them, or nothing."""
+    if isinstance(value, str):
+        return (value,) if value.strip() else ()
+    if isinstance(value, list):
+        return tuple(text for item in value for text in as_texts(item))
+    if isinstance(value, dict):
+        for key in ("raw", "caption", "answer", "text"):
+            if key in value:
+                return as_texts(value[key])
+        raise TypeError(f"{value!r:.40} is no text")
+    if isinstance(value, bool):
+        return ("yes" if value else "no",)
+    return () if value is None or value != value else (str(value),)  # pandas writes NaN for nothing
+
+
+def unpack_list(cell: Any) -> Any:
+    """The list that a table's cell spells out, as JSON or pandas writes one; any other cell as it is."""
+    if isinstance(cell, str) and _LIST_AS_TEXT.fullmatch(cell):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError):
+                return parse(cell)
+    return cell

@@ -1,0 +1,95 @@
+"""Caption files with no header: Flickr's tokens, MSVD, MPII-MD, LSMDC, and any two columns of file and caption."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from vlp.data.annotations.delimited import DELIMITERS, split_rows
+from vlp.data.annotations.fields import SPLITS
+from vlp.data.annotations.source import files_named, read_lines
+from vlp.data.annotations.table import Table, fit_rows, is_media
+from vlp.data.files import fold, stem_of
+from vlp.data.samples import Captioned, Split
+from vlp.errors import UserError
+
+_ROWS_TO_SAMPLE = 100
+_BARE_NAME = re.compile(rf"[^\s{DELIMITERS}]+")
+_LSMDC_TIME = re.compile(r"\d\d\.\d\d\.\d\d\.\d+")
+_FLICKR_TOKEN = re.compile(r"(.+)#\d+")
+_FLICKR_LIST = rf"(?:flickr.*[._-])?({'|'.join(SPLITS)})(?:_?images)?\.txt"
+_MSVD_ID = re.compile(r"vid(\d+)")
+_MSVD_LAST_TRAIN, _MSVD_LAST_VAL = 1200, 1300  # Venugopalan et al. 2015
+
+
+def headerless_table(path: Path, lines: Sequence[str]) -> Table | None:
+    """The table whose columns most of the first rows agree on, if they do."""
+    for delimiter in DELIMITERS:
+        layouts = [_layout(cells) for _, cells in islice(split_rows(lines, delimiter), _ROWS_TO_SAMPLE)]
+        known = [layout for layout in layouts if layout]
+        if known and 2 * known.count(commonest := max(known, key=known.count)) >= len(layouts):
+            return fit_rows(path, commonest, split_rows(lines, delimiter), lines, delimiter)
+    return None
+
+
+def _layout(cells: list[str]) -> list[str] | None:
+    match [cell for cell in cells if cell]:
+        case [clip, start, _, _, _, _] if _LSMDC_TIME.fullmatch(start):
+            return ["clip", "start", "end", "padded start", "padded end", "caption"]
+        case [caption, file] if (is_media(file) or "://" in file) and not is_media(caption):
+            return ["caption", "file"]
+        case [clip, caption] if is_media(_without_number(clip)) or (_BARE_NAME.fullmatch(clip) and " " in caption):
+            return ["file", "caption"]
+    return None
+
+
+def with_companion_files(path: Path, samples: list[Captioned]) -> list[Captioned]:
+    """Complete Flickr's and MSVD's rows from the files that are published beside them."""
+    if _mostly(_FLICKR_TOKEN, samples):
+        return _flickr(path, samples)
+    if _mostly(_MSVD_ID, samples) and (mappings := files_named(r".*mapping.*\.txt", path.parent)):
+        return _msvd([mapping for mapping, _ in mappings], samples)
+    return samples
+
+
+def _mostly(pattern: re.Pattern[str], samples: list[Captioned]) -> bool:
+    first = samples[:_ROWS_TO_SAMPLE]
+    return 2 * sum(bool(pattern.fullmatch(sample.file)) for sample in first) > len(first)
+
+
+def _without_number(token: str) -> str:
+    numbered = _FLICKR_TOKEN.fullmatch(token)
+    return numbered[1] if numbered else token
+
+
+def _flickr(path: Path, samples: list[Captioned]) -> list[Captioned]:
+    splits = _flickr_splits(path.parent)
+    files = [_without_number(sample.file) for sample in samples]
+    split_of = {file: splits.get(fold(stem_of(file))) for file in set(files)}
+    if splits and not any(split_of.values()):
+        raise UserError(f"{path}: the split lists beside it name none of its images; move them away")
+    return [Captioned(file, file, sample.captions, split_of[file]) for file, sample in zip(files, samples, strict=True)]
+
+
+def _flickr_splits(folder: Path) -> dict[str, Split]:
+    """The split of each listed image by its stem, as Flickr30k's lists leave out the extension."""
+    splits: dict[str, Split] = {}
+    for path, name in files_named(_FLICKR_LIST, folder):
+        split = SPLITS[name[1].lower()]
+        for file in read_lines(path):
+            if (first := splits.setdefault(fold(stem_of(file)), split)) != split:
+                raise UserError(f"{path}: {file} is in the {first} list too; keep it in one")
+    return splits
+
+
+def _msvd(mappings: list[Path], samples: list[Captioned]) -> list[Captioned]:
+    lines = (line.split() for mapping in mappings for line in read_lines(mapping))
+    clips = {words[-1]: words[0] for words in lines}
+    return [replace(row, file=clips.get(row.file, row.file), split=_msvd_split(row.file)) for row in samples]
+
+
+def _msvd_split(name: str) -> Split | None:
+    if not (id := _MSVD_ID.fullmatch(name)):
+        return None
+    return "train" if int(id[1]) <= _MSVD_LAST_TRAIN else "val" if int(id[1]) <= _MSVD_LAST_VAL else "test"

@@ -1,0 +1,118 @@
+"""The question reader: the official files of VQA v2, or a table of image, question and answers."""
+
+import re
+import sys
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from vlp.data.annotations.fields import as_file, as_id, as_texts
+from vlp.data.annotations.source import expecting, is_json, parse_json, read_text, report_skipped
+from vlp.data.annotations.table import Table, headed_table, json_table, texts_in
+from vlp.data.samples import Question
+from vlp.errors import UserError, some
+
+_QUESTION_COLUMNS = ("question", "questiontext", "query", "prompt", "text")
+_ANSWER_COLUMNS = ("answers", "answer", "multiplechoiceanswer", "label")
+_COCO_SUBTYPE = re.compile(r"(train|val|test)(?:-dev)?(201[45])")
+
+
+def read_questions(questions: Path | None, annotations: Path | None) -> list[Question]:
+    """The questions of either file or of both, joined by id, in the order of the first.
+
+    VQA's own `questions` alone give no answers, and its `annotations` alone no text. A table holds both.
+    """
+    match list(dict.fromkeys(path for path in (questions, annotations) if path)):
+        case [only]:
+            return _read(only)
+        case [first, second]:
+            return _join(first, second)
+    raise UserError("name a file of questions, of annotations, or both")
+
+
+def _join(questions: Path, annotations: Path) -> list[Question]:
+    asked = _read(questions)
+    answered = {question.id: question for question in _read(annotations)}
+    if not any(question.text for question in asked):
+        raise UserError(f"{questions} holds no questions; are the questions and the annotations swapped?")
+    if not any(question.answers for question in answered.values()):
+        raise UserError(f"{annotations} holds no answers; give the annotations that belong to {questions}")
+    if unanswered := [question.id for question in asked if question.id not in answered]:
+        raise UserError(f"{annotations} lacks the questions {some(unanswered)} of {questions}; give a matching pair")
+    joined = [_with_answers(question, answered.pop(question.id)) for question in asked]
+    if answered:
+        raise UserError(f"{questions} lacks the questions {some(answered)} of {annotations}; give a matching pair")
+    return joined
+
+
+def _with_answers(asked: Question, answered: Question) -> Question:
+    return replace(answered, file=asked.file, text=asked.text, split=asked.split or answered.split)
+
+
+def _read(path: Path) -> list[Question]:
+    with expecting("a file of questions or answers", path):
+        questions = _recognise(path, read_text(path))
+    if not questions:
+        raise UserError(f"{path} holds no questions")
+    if repeated := [id for id, times in Counter(question.id for question in questions).items() if times > 1]:
+        raise UserError(f"{path}: the question ids {some(repeated)} are repeated; give each question its own")
+    return questions
+
+
+def _recognise(path: Path, text: str) -> list[Question]:
+    if not is_json(path, text):
+        if table := headed_table(path, text.split("\n"), _QUESTION_COLUMNS + _ANSWER_COLUMNS):
+            return _from_table(table)
+        raise UserError(f"{path}: found no image and question columns; begin with the header image,question,answer")
+    match document := parse_json(path, text, object_hook=_shrink_answer):
+        case {"questions": list(records)} | {"annotations": list(records)}:
+            subtype = _COCO_SUBTYPE.fullmatch(document.get("data_subtype") or "")
+            prefix = f"COCO_{subtype[1]}{subtype[2]}_" if subtype else None
+            return [_official(record, prefix) for record in records]
+    return _from_table(json_table(path, document))
+
+
+def _shrink_answer(record: dict[str, Any]) -> Any:
+    """Keep only the word of each of VQA's 6.6 million answer objects, which would otherwise take gigabytes."""
+    if "answer_id" in record and len(record) <= 3 and isinstance(record.get("answer"), str):
+        return sys.intern(record["answer"])
+    return record
+
+
+def _official(record: dict[str, Any], prefix: str | None) -> Question:
+    image = as_id(record["image_id"])
+    return Question(
+        id=as_id(record["question_id"]),
+        file=f"{prefix}{image:012d}.jpg" if prefix and isinstance(image, int) else as_file(image),
+        text="" if "answers" in record and "question" not in record else record["question"].strip(),
+        answers=as_texts(record.get("answers")),
+        answer_type=record.get("answer_type"),
+        question_type=record.get("question_type"),
+    )
+
+
+def _from_table(table: Table) -> list[Question]:
+    answer_columns = table.columns(*_ANSWER_COLUMNS)
+    text_columns = table.columns(*_QUESTION_COLUMNS) if answer_columns else table.require("question", _QUESTION_COLUMNS)
+    if len(text_columns) > 1:
+        raise UserError(f"{table.path} has several question columns; give each question a row of its own")
+    ids, answer_types, question_types = map(table.columns, ("questionid", "answertype", "questiontype"))
+    listed = len(answer_columns) == 1 and answer_columns == table.columns("answers")
+    questions, blank = [], []
+    for row, (number, file, split, cells) in enumerate(table.records(), 1):
+        text, answers = _first(cells, text_columns), texts_in(cells, answer_columns)
+        if text_columns and not text:
+            blank.append(table.place(number))
+            continue
+        if listed and len(answers) == 1:
+            answers = as_texts(re.split(r"\s*[;|]\s*", answers[0]))
+        types = _first(cells, answer_types), _first(cells, question_types)
+        questions.append(Question(as_id(_first(cells, ids) or row), file, text or "", answers, *types, split))
+    report_skipped(table.path, "rows with no question", blank)
+    return questions
+
+
+def _first(cells: Any, columns: list[int]) -> str | None:
+    texts = as_texts(cells[columns[0]]) if columns else ()
+    return texts[0] if texts else None

@@ -1,0 +1,79 @@
+"""An annotation file as text, lines or JSON, and how its faults are reported."""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from vlp.errors import UserError, some
+
+log = logging.getLogger(__name__)
+
+_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{"\]])')
+
+
+def read_text(path: Path) -> str:
+    """The file's text, with any line ending as a newline."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UserError(f'{path}, line {line}: this is not UTF-8 text; save it as UTF-8 ("CSV UTF-8")') from None
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_lines(path: Path) -> list[str]:
+    """The lines that are not blank. Only a newline ends one: `splitlines` also breaks at characters inside captions."""
+    return [line.strip() for line in read_text(path).split("\n") if line.strip()]
+
+
+def files_named(pattern: str, folder: Path) -> list[tuple[Path, re.Match[str]]]:
+    """The visible files of `folder` whose whole name matches `pattern` in any letter case."""
+    name = re.compile(rf"(?!\.){pattern}", re.IGNORECASE)
+    return sorted((path, match) for path in folder.iterdir() if (match := name.fullmatch(path.name)))
+
+
+def is_json(path: Path, text: str) -> bool:
+    return bool(_JSON_START.match(text)) or path.suffix.lower() in (".json", ".jsonl")
+
+
+def parse_json(path: Path, text: str, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    """A JSON document, or the list of the records of JSON Lines."""
+    decoder = json.JSONDecoder(object_hook=object_hook)
+    try:
+        return decoder.decode(text)
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data":
+            raise _invalid_json(path, error.lineno, error) from None
+    records = []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            if line.strip():
+                records.append(decoder.decode(line))
+        except json.JSONDecodeError as error:
+            raise _invalid_json(path, number, error) from None
+    return records
+
+
+def _invalid_json(path: Path, line: int, error: json.JSONDecodeError) -> UserError:
+    return UserError(f"{path}, line {line}, column {error.colno}: not valid JSON ({error.msg}); mend it there")
+
+
+@contextmanager
+def expecting(layout: str, path: Path) -> Iterator[None]:
+    """Turn a missing or misshapen field, met inside the block, into a message."""
+    try:
+        yield
+    except KeyError as error:
+        raise UserError(f"{path}: a record has no {error}; is this really {layout}?") from None
+    except (TypeError, AttributeError) as error:
+        raise UserError(f"{path}: a field has the wrong type ({error}); is this really {layout}?") from None
+
+
+def report_skipped(path: Path, what: str, names: Sequence[object]) -> None:
+    if names:
+        log.warning("%s: skipped %s (%s): %s", path, what, f"{len(names):,}", some(names))
