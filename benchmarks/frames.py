@@ -1,0 +1,93 @@
+"""Eight frames of a video with `read_frames`, against decoding all of it and converting only those eight.
+
+python benchmarks/frames.py [VIDEO...]
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import av
+import numpy as np
+from PIL import Image
+
+from vlp.data.video import read_frames
+
+FRACTIONS = [(n + 0.5) / 8 for n in range(8)]
+RATE = 25
+
+
+def write_clip(path: Path, seconds: int, options: dict[str, str]) -> Path:
+    """H.264 at 640 × 360: a pan over a random texture, with x264's usual keyframe every ten seconds."""
+    noise = np.random.default_rng(0).integers(0, 256, (45, 160, 3), dtype=np.uint8)
+    texture = np.asarray(Image.fromarray(noise).resize((1280, 360)))
+    with av.open(path, "w") as container:
+        stream = container.add_stream("libx264", RATE, {"preset": "veryfast", **options}, width=640, height=360)
+        for n in range(seconds * RATE):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(texture[:, 2 * n : 2 * n + 640].copy())))
+        container.mux(stream.encode())
+    return path
+
+
+def repeat_clip(clip: Path, path: Path, times: int) -> Path:
+    """A long video with no more encoding."""
+    with av.open(clip) as source, av.open(path, "w") as container:
+        original = source.streams.video[0]
+        stream = container.add_stream_from_template(original)
+        length = original.duration or 0
+        for n in range(times):
+            source.seek(0)
+            for packet in source.demux(original):
+                if packet.pts is not None and packet.dts is not None:  # the last one is only an end mark
+                    packet.pts += n * length
+                    packet.dts += n * length
+                    packet.stream = stream
+                    container.mux(packet)
+    return path
+
+
+def decode_everything(path: Path) -> list[Image.Image]:
+    with av.open(path) as container:
+        stream = container.streams.video[0]
+        kept = {int(fraction * stream.frames) for fraction in FRACTIONS}
+        frames = enumerate(container.decode(stream))
+        return [frame.to_image(interpolation="BICUBIC") for n, frame in frames if n in kept]
+
+
+def timed(read: Callable[[], list[Image.Image]]) -> tuple[float, list[Image.Image]]:
+    start = time.perf_counter()
+    frames = read()
+    return time.perf_counter() - start, frames
+
+
+def compare(path: Path, repeats: int) -> None:
+    """Print the best time of each. They take turns, so that other load on the machine slows both alike."""
+    baseline = ours = float("inf")
+    for _ in range(repeats):
+        baseline_seconds, expected = timed(lambda: decode_everything(path))
+        our_seconds, frames = timed(lambda: read_frames(path, FRACTIONS))
+        baseline, ours = min(baseline, baseline_seconds), min(ours, our_seconds)
+    same = "yes" if frames == expected else "no"
+    print(f"| {path.name} | {baseline * 1000:,.0f} ms | {ours * 1000:,.0f} ms | {baseline / ours:.2f}x | {same} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("videos", nargs="*", type=Path, help="MP4 or AVI files to measure in place of generated ones")
+    videos = parser.parse_args().videos
+    print("| video | decoding it all | `read_frames` | speed-up | same frames |\n|---|--:|--:|--:|---|")
+    for video in videos:
+        compare(video, repeats=5)
+    if not videos:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            piece = write_clip(folder / "piece.mp4", 10, {})
+            compare(repeat_clip(piece, folder / "10-minutes.mp4", times=60), repeats=2)
+            compare(write_clip(folder / "5-seconds.mp4", 5, {}), repeats=15)
+            compare(write_clip(folder / "5-seconds-with-nothing-to-skip.mp4", 5, {"bf": "0"}), repeats=15)
+
+
+if __name__ == "__main__":
+    main()

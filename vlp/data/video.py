@@ -1,0 +1,222 @@
+"""Frames of a video, picked by timestamp, with no more decoding than they need."""
+
+import io
+import math
+import struct
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import BinaryIO
+
+import av
+from av.container import InputContainer
+from av.sidedata.sidedata import SideDataContainer
+from av.video.reformatter import VideoReformatter
+from PIL import Image
+
+from vlp.errors import BadSample
+
+MAX_PIXELS = 40_000_000  # of one frame; above 8K
+
+_PIXEL_LIMIT = {"max_pixels": str(MAX_PIXELS)}
+# FFmpeg knows more formats, but some (playlists, concat lists) open other files and addresses.
+_THIS_FILE_ONLY = {"format_whitelist": "mov,avi,matroska", "protocol_whitelist": "none"}
+_PAST_THE_END = 1 << 48
+_UPRIGHT = {  # by the display matrix's upper left 2 × 2
+    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
+    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
+    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
+    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
+    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
+}
+
+
+def read_frames(source: Path | bytes, at: Sequence[float], min_side: int | None = None) -> list[Image.Image]:
+    """The upright RGB frame that is on screen at each of the ascending fractions `at` of the picture's duration.
+
+    With `min_side`, larger frames are scaled down until their shorter side has that many pixels.
+    """
+    if list(at) != sorted(at) or not all(0 <= fraction < 1 for fraction in at):
+        raise ValueError(f"fractions must ascend, from 0 to below 1: {at}")
+    try:
+        size = len(source) if isinstance(source, bytes) else source.stat().st_size
+        if not size:
+            raise BadSample("the file is empty")
+        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file, _open(file) as container:
+            stream = _picture_stream(container)
+            if _promised_size(file, stream) > size:
+                raise BadSample("the video is cut off")
+            return _to_images(_Player(container, stream).frames(at), stream, min_side)
+    except av.FFmpegError as error:
+        raise BadSample(f"the video is damaged ({error.strerror})") from None
+    except OSError as error:
+        raise BadSample(error.strerror) from None
+
+
+def _open(file: BinaryIO) -> InputContainer:
+    try:
+        return av.open(file, "r", options=_THIS_FILE_ONLY | _PIXEL_LIMIT, metadata_errors="replace")
+    except av.FFmpegError:
+        raise BadSample("not an MP4, MOV, AVI, WebM or MKV video, or one that is damaged or cut off") from None
+
+
+def _picture_stream(container: InputContainer) -> av.VideoStream:
+    cover_art = av.stream.Disposition.attached_pic
+    stream = next((stream for stream in container.streams.video if cover_art not in stream.disposition), None)
+    if stream is None:
+        raise BadSample("the file holds no moving picture")
+    if stream.codec_context is None:
+        raise BadSample("the video's codec is unknown")
+    stream.codec_context.options = dict(_PIXEL_LIMIT)  # a stream can change its size midway
+    stream.codec_context.thread_count = 1  # loader workers already fill the cores
+    _check_pixels(stream.width, stream.height)
+    return stream
+
+
+def _check_pixels(width: float, height: float) -> None:
+    if not 0 < width * height <= MAX_PIXELS:  # FFmpeg reports no size for frames that it refused
+        raise BadSample(f"the video's frames are unreadable or have more than {MAX_PIXELS:,} pixels")
+
+
+def _promised_size(file: BinaryIO, stream: av.VideoStream) -> int:
+    """The least size of the whole file by its header, or 0 for a live recording. FFmpeg just stops at a cut."""
+    position = file.tell()
+    file.seek(0)
+    head = file.read(256)
+    file.seek(position)
+    if head.startswith(b"RIFF"):  # AVI
+        length = int.from_bytes(head[4:8], "little")
+        return 0 if length == 0xFFFFFFFF else 8 + length
+    if head.startswith(b"\x1a\x45\xdf\xa3"):  # Matroska
+        segment = head.partition(b"\x18\x53\x80\x67")[2]
+        width = 9 - int.from_bytes(segment[:1]).bit_length()  # leading zeros say how many bytes the length takes
+        unknown = (1 << 7 * width) - 1
+        length = int.from_bytes(segment[:width]) & unknown
+        return 0 if length == unknown else len(head) - len(segment) + width + length
+    return max((last.pos + last.size for last in stream.index_entries[-1:]), default=0)  # MP4
+
+
+class _Player:
+    """Moves forward through one stream. All times are in the stream's ticks."""
+
+    def __init__(self, container: InputContainer, stream: av.VideoStream) -> None:
+        self.container, self.stream = container, stream
+        self.is_avi = container.format.name == "avi"  # which stores only when to decode a frame, not when to show it
+        self.first_keyframe = self._next_keyframe()
+        self.read_until = -math.inf  # the latest time of any packet given to the decoder
+        self.target = 0
+
+    def frames(self, at: Sequence[float]) -> Iterator[av.VideoFrame]:
+        targets = self._times(at)
+        keyframes = [self._keyframe_before(target) for target in targets]  # first, since looking resets the decoder
+        for self.target, keyframe in zip(targets, keyframes, strict=True):
+            if keyframe > self.read_until:  # otherwise a seek would only go back over what is decoded already
+                shown, upcoming = self._seek_before_target()
+                following = next(upcoming, None)
+            while following and following[0] <= self.target:
+                shown, following = following[1], next(upcoming, None)
+            yield shown
+
+    def _times(self, at: Sequence[float]) -> list[int]:
+        start = max(self.first_keyframe, self.stream.start_time or 0)  # an edit list can hide the first frames
+        # Headers give no duration, or that of the sound, so look at the last packets.
+        self.container.seek(_PAST_THE_END, stream=self.stream)
+        tail = ((self._time(packet), packet.duration or 1) for packet in self._packets() if not packet.is_discard)
+        if (last := max(tail, default=None)) is None:
+            raise BadSample("the video is damaged (its end is missing)")
+        duration = sum(last) - start
+        return [start + int(round(fraction * duration, 6)) for fraction in at]
+
+    def _keyframe_before(self, target: int) -> int:
+        for _ in self._seek_ever_earlier(target):
+            if (keyframe := self._next_keyframe()) <= target:
+                return keyframe
+        return self.first_keyframe
+
+    def _next_keyframe(self) -> int:
+        for packet in self._packets():
+            if packet.is_keyframe:
+                return self._time(packet)
+        raise BadSample("the video is damaged (no keyframe)")
+
+    def _seek_before_target(self) -> tuple[av.VideoFrame, Iterator[tuple[int, av.VideoFrame]]]:
+        """A frame no later than the target (or else the very first), and all the timed frames after it."""
+        for _ in self._seek_ever_earlier(self.target):
+            upcoming = self._decode()
+            first = next(upcoming, None)
+            if first and first[0] <= self.target:
+                break
+        if first is None:
+            raise BadSample("the video is damaged (no frame can be decoded)")
+        return first[1], upcoming
+
+    def _seek_ever_earlier(self, time: int) -> Iterator[None]:
+        """A seek can land too late: an index may hold decoding times, and a frame may need the keyframe before last."""
+        step = math.ceil(0.25 / (self.stream.time_base or 1))
+        while time > self.first_keyframe:
+            self.container.seek(time, stream=self.stream)
+            yield
+            time, step = time - step, step * 2
+        self.container.seek(self.first_keyframe, stream=self.stream)
+        yield
+
+    def _decode(self) -> Iterator[tuple[int, av.VideoFrame]]:
+        codec = self.stream.codec_context
+        can_skip = codec.name == "h264" and not self.is_avi  # where "nothing refers to this frame" can be trusted
+        waiting: deque[int] = deque()  # for AVI, the times of the frames that the decoder holds back to reorder them
+        self.read_until = -math.inf
+        for packet in self._packets():
+            time = self._time(packet)
+            self.read_until = max(self.read_until, time)
+            is_replaced_by_target = time < self.read_until <= self.target
+            codec.skip_frame = "NONREF" if can_skip and is_replaced_by_target else "DEFAULT"
+            frames = codec.decode(packet)
+            waiting = deque([*waiting, time], maxlen=codec.reorder_depth + 1)
+            yield from self._timed(frames, waiting)
+        yield from self._timed(codec.decode(None), waiting)
+
+    def _timed(self, frames: list[av.VideoFrame], waiting: deque[int]) -> Iterator[tuple[int, av.VideoFrame]]:
+        for frame in frames:
+            if frame.is_corrupt:
+                raise BadSample("the video is damaged (a frame has errors)")
+            time = waiting.popleft() if self.is_avi and waiting else frame.pts
+            if time is not None:
+                yield time, frame
+
+    def _packets(self) -> Iterator[av.Packet]:
+        return (packet for packet in self.container.demux(self.stream) if packet.size)
+
+    def _time(self, packet: av.Packet) -> int:
+        time = packet.dts if self.is_avi else packet.pts
+        if time is None or packet.is_corrupt:
+            raise BadSample("the video is damaged (a packet is incomplete)")
+        return time
+
+
+def _to_images(frames: Iterator[av.VideoFrame], stream: av.VideoStream, min_side: int | None) -> list[Image.Image]:
+    scaler, images = VideoReformatter(), []
+    for frame, repeats in groupby(frames):
+        width, height = _shown_size(frame, float(stream.sample_aspect_ratio or 1), min_side)
+        rgb = scaler.reformat(frame, width, height, "rgb24", interpolation="BICUBIC", threads=1).planes[0]
+        image = Image.frombytes("RGB", (width, height), memoryview(rgb), "raw", "RGB", rgb.line_size)
+        images += [_upright(image, frame)] * len(list(repeats))
+    return images
+
+
+def _shown_size(frame: av.VideoFrame, pixel_aspect: float, min_side: int | None) -> tuple[int, int]:
+    width, height = max(1, frame.width * pixel_aspect), frame.height
+    _check_pixels(width, height)
+    scale = min(1, min_side / min(width, height)) if min_side else 1
+    return round(width * scale), round(height * scale)
+
+
+def _upright(image: Image.Image, frame: av.VideoFrame) -> Image.Image:
+    # Not `frame.side_data`, whose reference cycle keeps the frame in memory until the next garbage collection.
+    if (matrix := SideDataContainer(frame).get("DISPLAYMATRIX")) is None:  # type: ignore[call-arg]
+        return image
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+    signs = ((a > 0) - (a < 0), (b > 0) - (b < 0), (c > 0) - (c < 0), (d > 0) - (d < 0))
+    return image.transpose(_UPRIGHT[signs]) if signs in _UPRIGHT else image
