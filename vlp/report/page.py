@@ -1,0 +1,96 @@
+"""Fills the page's template and writes it."""
+
+import base64
+import io
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from PIL import Image
+
+from vlp.report.charts import draw_charts
+
+_HEADLINES = ("CIDEr", "BLEU-4", "METEOR", "SPICE", "ROUGE-L", "accuracy", "accuracy_with_wrong_image")
+_LABELS = {
+    "val": "Validation",
+    "accuracy_with_wrong_image": "Accuracy with the wrong image",
+}
+
+
+@dataclass(frozen=True)
+class Example:
+    """What the model wrote about one image or clip, and what people did."""
+
+    name: str
+    frames: Sequence[Image.Image]  # one for an image, several for a clip, none for stored features
+    prediction: str
+    references: Sequence[str]
+    score: float | None = None
+    question: str | None = None
+
+
+def write_report(
+    path: Path,
+    *,
+    title: str,
+    facts: Mapping[str, str],
+    history: Sequence[Mapping[str, float]],
+    scores: Mapping[str, Mapping[str, float]],
+    intervals: Mapping[str, Mapping[str, tuple[float, float]]],
+    galleries: Mapping[str, Sequence[Example]],
+) -> None:
+    """Write the page to the file `path`, whole or not at all.
+
+    `history` is the lines of `metrics.jsonl`. `scores` and `intervals` are by split, then by metric.
+    """
+    templates = Environment(
+        loader=PackageLoader("vlp.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(
+        label=_label, score=_score, thumbnail=_thumbnail, tally=lambda texts: Counter(texts).most_common()
+    )
+    page = templates.get_template("report.html").render(
+        title=title,
+        facts=facts,
+        charts=draw_charts(history),
+        metrics=_headlines_first(scores),
+        splits=sorted((split for split in scores if scores[split]), key=lambda split: split != "test"),
+        scores=scores,
+        intervals=intervals,
+        galleries=galleries,
+    )
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(page, encoding="utf-8", errors="replace")  # file names need not be valid Unicode
+    partial.replace(path)
+
+
+def _headlines_first(scores: Mapping[str, Mapping[str, float]]) -> list[str]:
+    metrics = [metric for split in scores.values() for metric in split]
+    return list(dict.fromkeys([metric for metric in _HEADLINES if metric in metrics] + metrics))
+
+
+def _label(key: str) -> str:
+    return _LABELS.get(key) or key[:1].upper() + key[1:].replace("_", " ")
+
+
+def _score(value: float | None) -> str:
+    if value is None or not math.isfinite(value):
+        return "–"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:.2f}" if abs(value) < 10 else f"{value:.1f}"
+
+
+def _thumbnail(image: Image.Image, side: int) -> str:
+    small = image.convert("RGB")  # a copy
+    small.thumbnail((side, side))
+    encoded = io.BytesIO()
+    small.save(encoded, "JPEG", quality=85, subsampling=0)  # full colour keeps small pictures sharp
+    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
