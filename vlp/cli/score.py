@@ -1,0 +1,128 @@
+"""`vlp score`: the benchmarks' own metrics, for any system's results file."""
+
+import json
+import logging
+from argparse import Namespace
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from vlp.cli.parser import Parser
+from vlp.data.annotations import read_captions, read_questions
+from vlp.data.samples import Captioned, Split
+from vlp.errors import UserError, some
+from vlp.metrics import java
+from vlp.metrics.captions import score_captions
+from vlp.metrics.results import Id, read_answer_results, read_caption_results
+from vlp.metrics.vqa import score_answers
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: Sequence[str]) -> None:
+    options = _parser().parse_args(arguments)
+    options.score(options)
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="vlp score", description="Score any system's results file. All scores are × 100.")
+    tasks = parser.add_subparsers(required=True, metavar="{captions,vqa}")
+
+    captions = tasks.add_parser("captions", help="BLEU, ROUGE-L and CIDEr-D")
+    captions.set_defaults(score=_captions)
+    captions.add_argument("results", type=Path, help="[{image_id, caption}], or the lines of `vlp caption --json`")
+    captions.add_argument("references", type=Path, help="a caption file, in any format that finetuning reads")
+    captions.add_argument("--split", choices=get_args(Split), help="expect results for exactly this split")
+    captions.add_argument("--intervals", action="store_true", help="add 95%% bootstrap intervals")
+    captions.add_argument("--per_image", type=Path, metavar="FILE", help="write each image's scores, as JSON")
+    captions.add_argument("--meteor", action="store_true", help="add METEOR (needs pycocoevalcap and Java)")
+    captions.add_argument("--spice", action="store_true", help="add SPICE (needs those, and Stanford's parser)")
+
+    vqa = tasks.add_parser("vqa", help="VQA accuracy")
+    vqa.set_defaults(score=_vqa)
+    vqa.add_argument("results", type=Path, help="[{question_id, answer}], or the lines of `vlp answer --json`")
+    vqa.add_argument("annotations", type=Path, help="VQA's annotation file, or a table of questions and answers")
+
+    for task in (captions, vqa):
+        task.add_argument("--subset", action="store_true", help="score the results there are, though some are missing")
+        task.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _captions(options: Namespace) -> None:
+    images = read_captions(options.references)
+    predictions = read_caption_results(options.results, {image.id: image.file for image in images})
+    references = {image.id: image.captions for image in _expected(images, predictions.keys(), options)}
+    _check_coverage(predictions, references, "images", options)
+
+    scores = score_captions(predictions, references)
+    overall, per_image = scores.overall, scores.per_image
+    for name, metric, wanted in [("SPICE", java.spice, options.spice), ("METEOR", java.meteor, options.meteor)]:
+        if wanted:
+            overall[name], by_image = metric(predictions, references)
+            for id_, score in by_image.items():
+                per_image[id_][name] = score
+
+    if options.per_image:
+        rows = [{"image_id": id_, "caption": predictions[id_], **row} for id_, row in per_image.items()]
+        options.per_image.write_text(json.dumps(rows, indent=1) + "\n")
+    intervals = scores.intervals() if options.intervals else {}
+    if options.json:
+        print(json.dumps({**overall, "intervals": intervals} if intervals else overall))
+    else:
+        _print_table(overall, intervals)
+
+
+def _expected(images: Sequence[Captioned], predicted: Collection[Id], options: Namespace) -> list[Captioned]:
+    """The images that need a result: those of `--split`, or of the one split that the results lie in, or all."""
+    captioned = [image for image in images if image.captions]
+    if not captioned:
+        raise UserError(f"{options.references} has no captions; give references that have some")
+    splits = {image.split for image in captioned if image.id in predicted}
+    split = options.split or (splits.pop() if len(splits) == 1 else None)
+    if split is None:
+        return captioned
+    chosen = [image for image in captioned if image.split == split]
+    if not chosen:
+        raise UserError(f"{options.references} has no captions in a {split} split; leave out --split")
+    if len(chosen) < len(captioned):
+        log.info(f"scoring against the {split} split: {len(chosen):,} of the {len(captioned):,} images")
+    return chosen
+
+
+def _vqa(options: Namespace) -> None:
+    questions = read_questions(None, options.annotations)
+    predictions = read_answer_results(options.results, [question.id for question in questions])
+    truths = {question.id: question for question in questions if question.answers}
+    _check_coverage(predictions, truths, "questions", options)
+
+    scores = score_answers(predictions, truths)
+    if options.json:
+        groups = {"by_answer_type": scores.by_answer_type, "by_question_type": scores.by_question_type}
+        print(json.dumps({"accuracy": scores.accuracy, **groups}))
+    else:
+        by_answer = {f"answer type: {group}": score for group, score in scores.by_answer_type.items()}
+        by_question = {f"question type: {group}": score for group, score in scores.by_question_type.items()}
+        _print_table({"accuracy": scores.accuracy, **by_answer, **by_question}, intervals={})
+
+
+def _check_coverage(predictions: Mapping[Id, str], expected: Mapping[Id, Any], things: str, options: Namespace) -> None:
+    if extra := [id_ for id_ in predictions if id_ not in expected]:
+        raise UserError(
+            f"{options.results} has {things} with no references, or of another split: {some(extra)}; remove them"
+        )
+    missing = [id_ for id_ in expected if id_ not in predictions]
+    if missing and not options.subset:
+        raise UserError(
+            f"{options.results} is missing {len(missing):,} of the {len(expected):,} {things}: {some(missing)}; "
+            "add them, or pass --subset to score the rest"
+        )
+    if missing:
+        log.warning(f"scoring {len(predictions):,} of the {len(expected):,} {things}; missing: {some(missing)}")
+
+
+def _print_table(scores: Mapping[str, float], intervals: Mapping[str, tuple[float, float]]) -> None:
+    width = max(map(len, scores))
+    for name, score in scores.items():
+        interval = "  ({:.2f} to {:.2f})".format(*intervals[name]) if name in intervals else ""
+        print(f"{name:<{width}}  {score:6.2f}{interval}")

@@ -1,0 +1,1 @@
+"""Scores for captions and answers, in plain Python and NumPy."""

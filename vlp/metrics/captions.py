@@ -1,0 +1,68 @@
+"""BLEU, ROUGE-L and CIDEr-D of a system's captions, equal to those of `pycocoevalcap`."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from vlp.errors import UserError, some
+from vlp.metrics.bleu import bleu, bleu_counts
+from vlp.metrics.cider import Cider
+from vlp.metrics.ngrams import Comparison
+from vlp.metrics.ptb import tokenize
+from vlp.metrics.rouge import rouge_l
+
+Id = TypeVar("Id", bound=Hashable)
+
+NAMES = ("BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "ROUGE-L", "CIDEr")
+
+
+@dataclass(frozen=True, eq=False)
+class CaptionScores(Generic[Id]):
+    """Scores × 100, by name."""
+
+    ids: Sequence[Id]
+    bleu_counts: np.ndarray  # [images, 9]
+    rouge_and_cider: np.ndarray  # [images, 2]
+
+    @cached_property
+    def overall(self) -> dict[str, float]:
+        return dict(zip(NAMES, self._of_corpus(np.ones(len(self.ids))).tolist(), strict=True))
+
+    @cached_property
+    def per_image(self) -> dict[Id, dict[str, float]]:
+        rows = 100 * np.hstack([bleu(self.bleu_counts), self.rouge_and_cider])
+        return {id_: dict(zip(NAMES, row, strict=True)) for id_, row in zip(self.ids, rows.tolist(), strict=True)}
+
+    def intervals(self, resamples: int = 1000, seed: int = 0) -> dict[str, tuple[float, float]]:
+        """95% bootstrap intervals over the images. CIDEr keeps the whole set's document frequencies."""
+        random, images = np.random.default_rng(seed), len(self.ids)
+        draws = (np.bincount(random.integers(images, size=images), minlength=images) for _ in range(resamples))
+        bounds = np.percentile([self._of_corpus(draw) for draw in draws], [2.5, 97.5], axis=0)
+        return {name: (low, high) for name, (low, high) in zip(NAMES, bounds.T.tolist(), strict=True)}
+
+    def _of_corpus(self, copies: np.ndarray) -> np.ndarray:
+        """The scores of a corpus with so many `copies` of each image. BLEU is no mean: it comes from summed counts."""
+        return 100 * np.hstack([bleu(copies @ self.bleu_counts), copies @ self.rouge_and_cider / copies.sum()])
+
+
+def score_captions(predictions: Mapping[Id, str], references: Mapping[Id, Sequence[str]]) -> CaptionScores[Id]:
+    """Score raw captions. Only the predicted images count, for CIDEr's document frequencies too."""
+    candidates, truths = tokenized(predictions, references)
+    comparison = Comparison(([candidate] for candidate in candidates), truths)
+    rouge = list(map(rouge_l, candidates, truths))
+    cider = Cider(comparison.references)(comparison)
+    return CaptionScores(list(predictions), bleu_counts(comparison), np.column_stack([rouge, cider]))
+
+
+def tokenized(
+    predictions: Mapping[Id, str], references: Mapping[Id, Sequence[str]]
+) -> tuple[list[str], list[list[str]]]:
+    """Each prediction and its references, in the order of `predictions`."""
+    if not predictions:
+        raise UserError("there are no captions to score")
+    if unmatched := [id_ for id_ in predictions if not references.get(id_)]:
+        raise UserError(f"there are no reference captions for {some(unmatched)}; score only images that have some")
+    return list(map(tokenize, predictions.values())), [list(map(tokenize, references[id_])) for id_ in predictions]

@@ -1,0 +1,44 @@
+"""Penn Treebank tokenisation as the COCO caption benchmark does it: lower case, with punctuation removed."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+
+from vlp.metrics.ptb_rules import FUSED, RULES
+
+# The benchmark lists brackets too, but in capitals, and looks for them after lower-casing. So they stay.
+PUNCTUATION = frozenset({"", "'", "''", "`", "``", ".", "?", "!", ",", ":", ";", "-", "--", "..."})
+
+# Where a rule can see past a space: "1 1/2", "No. 5", "plan B. The", ". . .", "<a b>", a last "B."
+_CROSSES_A_SPACE = re.compile(r"[\d.)<](?:\s+[\d.A-Z]|(?<=<)|(?<=[A-Z]\.)\s*$)")
+
+
+def tokenize(caption: str) -> str:
+    """The caption's tokens with single spaces between them. One that holds a space ("1 1/2") has a no-break one."""
+    if _CROSSES_A_SPACE.search(caption):
+        return _tokens(" ".join(caption.splitlines()) + "\n")
+    return " ".join(filter(None, map(_word_tokens, caption.split())))
+
+
+@lru_cache(maxsize=1 << 17)
+def _word_tokens(word: str) -> str:
+    if word.isascii() and word.isalpha() and word.lower() not in FUSED:
+        return word.lower()
+    return _tokens(word + " ")
+
+
+def _tokens(text: str) -> str:
+    tokens = (token.lower().replace(" ", "\xa0").replace("\xad", "") for token in _scan(text))
+    return " ".join(token for token in tokens if token not in PUNCTUATION)
+
+
+def _scan(text: str) -> Iterator[str]:
+    position = 0
+    while position < len(text):
+        found = [] if text[position].isspace() else [(m, rule) for rule in RULES if (m := rule.match(text, position))]
+        if found:
+            match, rule = max(found, key=lambda pair: pair[0].end())
+            yield rule.spell(match[1])
+            position = match.end(1)
+        else:  # a space, or a character that is dropped, such as an emoji
+            position += 1
