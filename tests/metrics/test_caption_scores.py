@@ -35,8 +35,10 @@ def assert_equal_to_peer(predictions, references, tokenize_all):
 
     scores = score_captions(predictions, references)
     per_image = [[scores.per_image[id_][name] for id_ in predictions] for name in NAMES]
-    np.testing.assert_allclose([scores.overall[name] for name in NAMES], 100 * np.r_[bleu, rouge, cider], atol=1e-8)
-    np.testing.assert_allclose(per_image, 100 * np.array([*each_bleu, each_rouge, each_cider]), atol=1e-8)
+    np.testing.assert_allclose(
+        [scores.overall[name] for name in NAMES], 100 * np.r_[bleu, rouge, cider], rtol=0, atol=1e-8
+    )
+    np.testing.assert_allclose(per_image, 100 * np.array([*each_bleu, each_rouge, each_cider]), rtol=0, atol=1e-8)
 
 
 @pytest.mark.parametrize(("seed", "images"), list(enumerate([1, 1, 2, 2, 3, 10, 50, 200])))

@@ -13,7 +13,6 @@ ORDERS = (1, 2, 3, 4)
 # An n-gram is a 64-bit hash, so it needs no vocabulary and is the same in every corpus and process.
 # The chance of any collision among the few million n-grams of COCO's training set is about one in a million.
 _WORD_MIXER = np.uint64(0x9E3779B97F4A7C15)
-_OWNER_MIXER = np.uint64(0xD1B54A32D192ED03)
 
 
 @dataclass(frozen=True)
@@ -47,14 +46,16 @@ class Sentences:
 
     def ngrams(self, order: int) -> Ngrams:
         key, sentence = self._occurrences(order)
-        chosen, count = _distinct(_tagged(key, sentence))
-        return Ngrams(key[chosen], sentence[chosen], count)
+        by_value, is_new = _sorted_runs(_tagged(key, sentence))
+        chosen = by_value[is_new]
+        return Ngrams(key[chosen], sentence[chosen], count=np.bincount(np.cumsum(is_new) - 1))
 
     def images_with(self, order: int) -> tuple[np.ndarray, np.ndarray]:
         """Every n-gram's key, sorted, and how many images have it in some sentence."""
         key, sentence = self._occurrences(order)
-        chosen, _ = _distinct(_tagged(key, self.image[sentence]))
-        return np.unique(key[chosen], return_counts=True)
+        by_value, is_new = _sorted_runs(_tagged(key, self.image[sentence]))
+        key = key[by_value[is_new]]
+        return np.unique(key, return_counts=True)
 
     def _occurrences(self, order: int) -> tuple[np.ndarray, np.ndarray]:
         starts = max(len(self._word) - order + 1, 0)
@@ -112,19 +113,18 @@ def _hash(word: str) -> int:
 
 def _owners(sizes: np.ndarray) -> np.ndarray:
     """[2, 0, 1] -> [0, 0, 2]"""
-    return np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+    return np.repeat(np.arange(len(sizes), dtype=np.uint32), sizes)
 
 
 def _tagged(key: np.ndarray, owner: np.ndarray) -> np.ndarray:
-    """Keys that are equal only within one sentence or image."""
-    return key + owner.astype(np.uint64) * _OWNER_MIXER
+    """Keys that are equal only within one sentence or image. They sort as the keys do, which speeds up look-ups."""
+    return key + owner
 
 
-def _distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """One index of each distinct value, and its count. `np.unique` would sort stably, which takes far longer."""
+def _sorted_runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The order that sorts `values`, and where in it a new value begins. `np.unique` sorts stably, which is slow."""
     by_value = np.argsort(values)
     ordered = values[by_value]
     is_new = np.ones(len(values), dtype=bool)
     is_new[1:] = ordered[1:] != ordered[:-1]
-    starts = np.flatnonzero(is_new)
-    return by_value[starts], np.diff(starts, append=len(values))
+    return by_value, is_new
