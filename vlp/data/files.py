@@ -102,7 +102,9 @@ class Folder:
         return [found for found in likeness if likeness[found] == best]
 
     def _may_be(self, wanted: Path, found: Path) -> bool:
-        """Whether the folders agree: `dogs/1.jpg` never stands in for a missing `cats/1.jpg`."""
+        """Neither `cats/1.png` nor `dogs/1.jpg` stands in for a missing `cats/1.jpg`."""
+        if suffix_of(wanted.name) in self.suffixes and suffix_of(wanted.name) != suffix_of(found.name):
+            return False
         if _COCO_STEM.fullmatch(fold(stem_of(wanted.name))):  # COCO's numbers are unique, and its images change folder
             return True
         asked, actual = _folders(wanted), _folders(found)

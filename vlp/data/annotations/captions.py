@@ -1,20 +1,28 @@
 """The one caption reader: it recognises the format, then merges the rows of each image."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 
 from vlp.data.annotations.documents import read_benchmark
 from vlp.data.annotations.fields import as_id
 from vlp.data.annotations.folders import MVAD_FILE, read_folder, read_mvad
 from vlp.data.annotations.headerless import headerless_table, with_companion_files
-from vlp.data.annotations.source import expecting, is_json, parse_json, read_text, report_skipped
-from vlp.data.annotations.table import CAPTION_COLUMNS, Table, headed_table, json_table, texts_in
-from vlp.data.samples import Captioned
+from vlp.data.annotations.source import (
+    expecting,
+    is_json,
+    parse_json,
+    read_annotations,
+    report_skipped,
+    without_garbage_collection,
+)
+from vlp.data.annotations.table import CAPTION_COLUMNS, Table, headed_table, json_table
+from vlp.data.samples import Captioned, Split
 from vlp.errors import UserError
 
 
+@without_garbage_collection()
 def read_captions(path: Path) -> list[Captioned]:
     """Each image or clip of an annotation file or a folder once, in the order of the source.
 
@@ -32,7 +40,7 @@ def read_captions(path: Path) -> list[Captioned]:
 def _read_rows(path: Path) -> list[Captioned]:
     if path.is_dir():
         return read_folder(path)
-    text = read_text(path)
+    text = read_annotations(path)
     if re.fullmatch(MVAD_FILE, path.name, re.IGNORECASE):
         return read_mvad(path.parent)
     if is_json(path, text):
@@ -50,14 +58,16 @@ def _read_rows(path: Path) -> list[Captioned]:
 
 def _from_table(table: Table) -> list[Captioned]:
     columns = table.require("caption", CAPTION_COLUMNS)
-    samples, blank = [], []
+    captions: dict[tuple[str, Split | None], list[str]] = defaultdict(list)
+    blank = []
     with expecting("a table of files and captions", table.path):
-        for number, file, split, cells in table.records():
-            samples.append(Captioned(as_id(file), file, texts_in(cells, columns), split))
-            if not samples[-1].captions:
-                blank.append(table.place(number))
+        for row in table.rows():
+            texts = row.texts(columns)
+            captions[row.file, row.split] += texts
+            if not texts:
+                blank.append(row.place)
     report_skipped(table.path, "blank captions", blank)
-    return samples
+    return [Captioned(as_id(file), file, tuple(texts), split) for (file, split), texts in captions.items()]
 
 
 def _merge(path: Path, rows: Iterable[Captioned]) -> list[Captioned]:
@@ -75,4 +85,4 @@ def _merge_one(path: Path, rows: list[Captioned]) -> Captioned:
     if len(splits) > 1:
         raise UserError(f"{path}: {first.file} is in {' and '.join(sorted(splits))}; keep it in one split")
     captions = tuple(caption for row in rows for caption in row.captions)
-    return replace(first, captions=captions, split=splits.pop() if splits else None)
+    return Captioned(first.id, first.file, captions, splits.pop() if splits else None)

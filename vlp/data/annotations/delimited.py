@@ -23,7 +23,7 @@ def split_rows(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list
         line = lines[start]
         quoted = _quoted_row(lines, start, delimiter) if '"' in line and opens_quote.search(line) else None
         cells, length = quoted or (line.split(delimiter), 1)
-        cells = [cell.strip() for cell in cells]
+        cells = list(map(str.strip, cells))
         if any(cells):
             yield start + 1, cells
         start += length

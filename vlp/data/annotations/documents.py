@@ -42,7 +42,10 @@ def _karpathy(path: Path, image: Record) -> Captioned:
     name = as_file(image["filename"])
     file = f"{as_file(image['filepath'])}/{name}" if image.get("filepath") else name
     return Captioned(
-        as_id(image.get("cocoid", name)), file, as_texts(image["sentences"]), as_split(image["split"], path)
+        as_id(name if image.get("cocoid") is None else image["cocoid"]),
+        file,
+        as_texts(image["sentences"]),
+        as_split(image["split"], path),
     )
 
 

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from vlp.data.samples import Split
@@ -23,7 +24,7 @@ def as_id(value: Any) -> int | str:
     """42, "42" and 42.0 are the same id; "042" is a name."""
     if type(value) is int:
         return value
-    if not isinstance(value, str | float):
+    if not isinstance(value, (str, float)):
         raise TypeError(f"{value!r:.40} is no id or file name")
     name = str(value).strip()
     number = _WHOLE_NUMBER.fullmatch(name)
@@ -46,7 +47,7 @@ def as_texts(value: Any) -> tuple[str, ...]:
     if isinstance(value, str):
         return (value,) if value.strip() else ()
     if isinstance(value, list):
-        return tuple(text for item in value for text in as_texts(item))
+        return tuple(chain.from_iterable(map(as_texts, value)))
     if isinstance(value, dict):
         for key in ("raw", "caption", "answer", "text"):
             if key in value:
@@ -59,7 +60,7 @@ def as_texts(value: Any) -> tuple[str, ...]:
 
 def unpack_list(cell: Any) -> Any:
     """The list that a table's cell spells out, as JSON or pandas writes one; any other cell as it is."""
-    if isinstance(cell, str) and _LIST_AS_TEXT.fullmatch(cell):
+    if isinstance(cell, str) and cell.startswith("[") and _LIST_AS_TEXT.fullmatch(cell):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError):
                 return parse(cell)

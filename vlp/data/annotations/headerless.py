@@ -8,8 +8,8 @@ from pathlib import Path
 
 from vlp.data.annotations.delimited import DELIMITERS, split_rows
 from vlp.data.annotations.fields import SPLITS
-from vlp.data.annotations.source import files_named, read_lines
-from vlp.data.annotations.table import Table, fit_rows, is_media
+from vlp.data.annotations.source import files_named, read_lines, report_skipped
+from vlp.data.annotations.table import FILE_COLUMNS, Table, fit_rows, is_media, names_column
 from vlp.data.files import fold, stem_of
 from vlp.data.samples import Captioned, Split
 from vlp.errors import UserError
@@ -26,16 +26,26 @@ _MSVD_LAST_TRAIN, _MSVD_LAST_VAL = 1200, 1300  # Venugopalan et al. 2015
 def headerless_table(path: Path, lines: Sequence[str]) -> Table | None:
     """The table whose columns most of the first rows agree on, if they do."""
     for delimiter in DELIMITERS:
-        layouts = [_layout(cells) for _, cells in islice(split_rows(lines, delimiter), _ROWS_TO_SAMPLE)]
-        known = [layout for layout in layouts if layout]
-        if known and 2 * known.count(commonest := max(known, key=known.count)) >= len(layouts):
-            return fit_rows(path, commonest, split_rows(lines, delimiter), lines, delimiter)
+        first_rows = list(islice(split_rows(lines, delimiter), _ROWS_TO_SAMPLE))
+        known = [layout for _, cells in first_rows if (layout := _layout(cells))]
+        if known and 2 * known.count(commonest := max(known, key=known.count)) >= len(first_rows):
+            titles = _rows_above_files(first_rows)
+            if titles and names_column(header := first_rows[titles - 1][1], FILE_COLUMNS) and any(header[1:]):
+                return Table(path, header, [])  # a header after all, such as file,split, which lacks the captions
+            report_skipped(path, "rows above the first file", [f"line {number}" for number, _ in first_rows[:titles]])
+            return fit_rows(path, commonest, islice(split_rows(lines, delimiter), titles, None), lines, delimiter)
     return None
+
+
+def _rows_above_files(rows: list[tuple[int, list[str]]]) -> int:
+    """How many rows are a title, or a header in words of its own. Only file names, not clip ids, can tell."""
+    names_file = [any(is_media(_without_number(cell)) for cell in cells) for _, cells in rows]
+    return names_file.index(True) if 2 * sum(names_file) >= len(rows) else 0
 
 
 def _layout(cells: list[str]) -> list[str] | None:
     match [cell for cell in cells if cell]:
-        case [clip, start, _, _, _, _] if _LSMDC_TIME.fullmatch(start):
+        case [_, start, _, _, _, _] if _LSMDC_TIME.fullmatch(start):
             return ["clip", "start", "end", "padded start", "padded end", "caption"]
         case [caption, file] if (is_media(file) or "://" in file) and not is_media(caption):
             return ["caption", "file"]

@@ -3,13 +3,19 @@
 import re
 import sys
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from vlp.data.annotations.fields import as_file, as_id, as_texts
-from vlp.data.annotations.source import expecting, is_json, parse_json, read_text, report_skipped
-from vlp.data.annotations.table import Table, headed_table, json_table, texts_in
+from vlp.data.annotations.source import (
+    expecting,
+    is_json,
+    parse_json,
+    read_annotations,
+    report_skipped,
+    without_garbage_collection,
+)
+from vlp.data.annotations.table import Row, Table, headed_table, json_table
 from vlp.data.samples import Question
 from vlp.errors import UserError, some
 
@@ -18,24 +24,24 @@ _ANSWER_COLUMNS = ("answers", "answer", "multiplechoiceanswer", "label")
 _COCO_SUBTYPE = re.compile(r"(train|val|test)(?:-dev)?(201[45])")
 
 
+@without_garbage_collection()
 def read_questions(questions: Path | None, annotations: Path | None) -> list[Question]:
     """The questions of either file or of both, joined by id, in the order of the first.
 
     VQA's own `questions` alone give no answers, and its `annotations` alone no text. A table holds both.
     """
-    match list(dict.fromkeys(path for path in (questions, annotations) if path)):
-        case [only]:
-            return _read(only)
-        case [first, second]:
-            return _join(first, second)
-    raise UserError("name a file of questions, of annotations, or both")
-
-
-def _join(questions: Path, annotations: Path) -> list[Question]:
+    if not questions:
+        if not annotations:
+            raise UserError("name a file of questions, of annotations, or both")
+        return _read(annotations)
     asked = _read(questions)
-    answered = {question.id: question for question in _read(annotations)}
     if not any(question.text for question in asked):
-        raise UserError(f"{questions} holds no questions; are the questions and the annotations swapped?")
+        raise UserError(f"{questions} has answers but no question field; give the file of questions there")
+    return _join(asked, questions, annotations) if annotations and annotations != questions else asked
+
+
+def _join(asked: list[Question], questions: Path, annotations: Path) -> list[Question]:
+    answered = {question.id: question for question in _read(annotations)}
     if not any(question.answers for question in answered.values()):
         raise UserError(f"{annotations} holds no answers; give the annotations that belong to {questions}")
     if unanswered := [question.id for question in asked if question.id not in answered]:
@@ -47,12 +53,13 @@ def _join(questions: Path, annotations: Path) -> list[Question]:
 
 
 def _with_answers(asked: Question, answered: Question) -> Question:
-    return replace(answered, file=asked.file, text=asked.text, split=asked.split or answered.split)
+    types = answered.answer_type, answered.question_type
+    return Question(asked.id, asked.file, asked.text, answered.answers, *types, asked.split or answered.split)
 
 
 def _read(path: Path) -> list[Question]:
     with expecting("a file of questions or answers", path):
-        questions = _recognise(path, read_text(path))
+        questions = _recognise(path, read_annotations(path))
     if not questions:
         raise UserError(f"{path} holds no questions")
     if repeated := [id for id, times in Counter(question.id for question in questions).items() if times > 1]:
@@ -100,19 +107,19 @@ def _from_table(table: Table) -> list[Question]:
     ids, answer_types, question_types = map(table.columns, ("questionid", "answertype", "questiontype"))
     listed = len(answer_columns) == 1 and answer_columns == table.columns("answers")
     questions, blank = [], []
-    for row, (number, file, split, cells) in enumerate(table.records(), 1):
-        text, answers = _first(cells, text_columns), texts_in(cells, answer_columns)
+    for row in table.rows():
+        text, answers = _first(row, text_columns), row.texts(answer_columns)
         if text_columns and not text:
-            blank.append(table.place(number))
+            blank.append(row.place)
             continue
         if listed and len(answers) == 1:
             answers = as_texts(re.split(r"\s*[;|]\s*", answers[0]))
-        types = _first(cells, answer_types), _first(cells, question_types)
-        questions.append(Question(as_id(_first(cells, ids) or row), file, text or "", answers, *types, split))
+        id, types = as_id(_first(row, ids) or row.position), (_first(row, answer_types), _first(row, question_types))
+        questions.append(Question(id, row.file, text or "", answers, *types, row.split))
     report_skipped(table.path, "rows with no question", blank)
     return questions
 
 
-def _first(cells: Any, columns: list[int]) -> str | None:
-    texts = as_texts(cells[columns[0]]) if columns else ()
+def _first(row: Row, columns: list[int]) -> str | None:
+    texts = row.texts(columns) if columns else ()
     return texts[0] if texts else None

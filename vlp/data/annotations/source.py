@@ -1,5 +1,6 @@
 """An annotation file as text, lines or JSON, and how its faults are reported."""
 
+import gc
 import json
 import logging
 import re
@@ -37,6 +38,12 @@ def files_named(pattern: str, folder: Path) -> list[tuple[Path, re.Match[str]]]:
     return sorted((path, match) for path in folder.iterdir() if (match := name.fullmatch(path.name)))
 
 
+def read_annotations(path: Path) -> str:
+    if (text := read_text(path)) and not text.isspace():
+        return text
+    raise UserError(f"{path} is empty")
+
+
 def is_json(path: Path, text: str) -> bool:
     return bool(_JSON_START.match(text)) or path.suffix.lower() in (".json", ".jsonl")
 
@@ -72,6 +79,18 @@ def expecting(layout: str, path: Path) -> Iterator[None]:
         raise UserError(f"{path}: a record has no {error}; is this really {layout}?") from None
     except (TypeError, AttributeError) as error:
         raise UserError(f"{path}: a field has the wrong type ({error}); is this really {layout}?") from None
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Reading makes millions of objects and no cycles; the collector's passes over them would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def report_skipped(path: Path, what: str, names: Sequence[object]) -> None:
