@@ -1,0 +1,7 @@
+tower: vit_large_patch14_clip_quickgelu_224.openai
+tower_pretrained: true
+image_size: 224
+pool: 2
+bert: google-bert/bert-large-uncased
+dropout: 0.1
+max_tokens: 40

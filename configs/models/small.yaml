@@ -1,0 +1,8 @@
+# Real results on a laptop: only the 23 million weights of the stack are trained.
+tower: vit_base_patch32_clip_quickgelu_224.openai
+tower_pretrained: true
+freeze_tower: true
+image_size: 224
+bert: sentence-transformers/all-MiniLM-L6-v2
+dropout: 0.1
+max_tokens: 40

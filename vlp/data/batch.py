@@ -1,0 +1,96 @@
+"""A batch: images, and all their sentences packed end to end."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlp.data.sentences import NO_TARGET, Sentence
+from vlp.data.visual import Inputs
+
+
+class Text(NamedTuple):
+    """Linear layers read the packed tokens, so they spend nothing on padding. Attention reads a row for each image."""
+
+    tokens: Tensor  # [packed]
+    positions: Tensor  # [packed], from 0 in each sentence
+    bidirectional: Tensor  # [packed], 0 or 1
+    rows: Tensor  # [images, length]: which packed token stands at each place
+    places: Tensor  # [packed]: the other way round, into the flattened rows
+    sentence: Tensor  # [images, length]: the number in the batch of the sentence at each place, -1 for padding
+    asked: Tensor  # [targets]: the packed tokens that predict something
+    targets: Tensor  # [targets], padded with NO_TARGET
+
+    @property
+    def sentence_of_targets(self) -> Tensor:
+        return self.sentence.flatten()[self.places[self.asked]]
+
+
+def pack(by_image: Sequence[Sequence[Sentence]]) -> Text:
+    sentences = list(chain.from_iterable(by_image))
+    lengths = np.array([len(sentence.tokens) for sentence in sentences], dtype=np.int64)
+    row_lengths = np.array([sum(len(sentence.tokens) for sentence in row) for row in by_image])
+    filled = np.arange(_rounded_up(row_lengths.max(), 8)) < row_lengths[:, None]
+    rows, sentence = np.zeros(filled.shape, dtype=np.int64), np.full(filled.shape, -1)
+    rows[filled] = np.arange(lengths.sum())
+    sentence[filled] = np.repeat(np.arange(len(sentences)), lengths)
+    targets = np.array([target for sentence in sentences for target in sentence.targets], dtype=np.int64)
+    asked = np.flatnonzero(targets != NO_TARGET)
+    return Text(
+        tokens=_padded([token for sentence in sentences for token in sentence.tokens]),
+        positions=_padded([position for length in lengths.tolist() for position in range(length)]),
+        bidirectional=_padded(np.repeat([sentence.bidirectional for sentence in sentences], lengths)),
+        rows=torch.from_numpy(rows),
+        places=_padded(np.flatnonzero(filled)),
+        sentence=torch.from_numpy(sentence),
+        asked=_padded(asked),
+        targets=_padded(targets[asked], NO_TARGET),
+    )
+
+
+def _rounded_up(size: int, least_step: int) -> int:
+    """Few distinct shapes keep kernels and allocators warm. Large sizes grow by a sixteenth at most."""
+    step = max(least_step, 1 << max(0, int(size).bit_length() - 5))
+    return max(step, -(-int(size) // step) * step)
+
+
+def _padded(values: Sequence[int] | np.ndarray, filler: int = 0) -> Tensor:
+    padded = np.full(_rounded_up(len(values), 16), filler, dtype=np.int64)
+    padded[: len(values)] = values
+    return torch.from_numpy(padded)
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Inputs
+    text: Text
+    # For each image. An unreadable sample keeps its slot, with no key and no texts.
+    keys: list[Any]
+    texts: list[tuple[Any, ...]]
+    seeds: list[int]
+    faults: list[str]
+    # Counted by the loader, so that the training step need not ask the device.
+    pairs: int
+    tokens: int
+    targets: int
+    unknown_tokens: int
+
+    def to(self, device: torch.device) -> "Batch":
+        return self._mapped(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def pin_memory(self) -> "Batch":
+        return self._mapped(Tensor.pin_memory)
+
+    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        return replace(self, inputs=map_tensors(change, self.inputs), text=map_tensors(change, self.text))
+
+
+Tensors = TypeVar("Tensors", bound=Inputs | Text)
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], tensors: Tensors) -> Tensors:
+    return tensors._make(None if tensor is None else change(tensor) for tensor in tensors)  # type: ignore[return-value]

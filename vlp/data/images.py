@@ -1,0 +1,60 @@
+"""The one image decoder, for training and inference alike."""
+
+import io
+import warnings
+from os import PathLike
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from vlp.errors import BadSample
+
+ImageSource = str | PathLike[str] | bytes | Image.Image
+
+MAX_PIXELS = 160_000_000  # above a 150-megapixel camera's
+# Pillow knows more, but some (EPS) run other programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM")
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS takes its place
+
+
+def open_image(source: ImageSource, min_side: int | None = None) -> Image.Image:
+    """The image as a viewer shows it: upright, 8-bit RGB, on white where it is transparent.
+
+    With `min_side`, a large JPEG is decoded at a half, a quarter or an eighth of its size, as long as its shorter side
+    keeps that many pixels, which is several times faster.
+    """
+    try:
+        if isinstance(source, Image.Image):
+            return _to_rgb(ImageOps.exif_transpose(source))
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if min_side:
+                image.draft("RGB", (min_side, min_side))
+            ImageOps.exif_transpose(image, in_place=True)
+            return _to_rgb(image)
+    except Image.DecompressionBombError:
+        raise BadSample(f"the image has more than {MAX_PIXELS:,} pixels") from None
+    except UnidentifiedImageError:
+        raise BadSample(f"not an image in a known format ({', '.join(FORMATS)})") from None
+    except Exception as error:  # damaged files raise nearly every type from inside Pillow
+        raise BadSample(getattr(error, "strerror", None) or f"the image is damaged ({error})") from None
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scale deep grey images down; Pillow's own conversion clips them to white."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    brightest = float(values.max())
+    # Only 16-bit modes declare their range. For 32-bit and float data, take the smallest usual one that fits.
+    ranges = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535, brightest)
+    white = next(top for top in ranges if brightest <= top)
+    return Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))

@@ -1,0 +1,89 @@
+"""Which sample comes when: a pure function of the seed and the position in the run.
+
+Nothing here knows of workers, and ranks only divide a step among themselves. So the data's whole state is the step.
+"""
+
+import math
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import lru_cache
+
+import numpy as np
+
+BLOCK = 256  # a lane is shuffled within blocks of this many samples, so reads stay close together
+
+
+class Purpose(IntEnum):
+    """Keeps the random streams of one seed apart."""
+
+    ORDER, BLOCK, SAMPLE, DROPOUT, HOLD_OUT = range(5)
+
+
+def generator(seed: int, purpose: Purpose, *place: int) -> np.random.Generator:
+    return np.random.default_rng((seed, purpose, *place))
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Cuts each pass over the data into steps. A pass's last step takes what is left."""
+
+    samples: int
+    batch_size: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.samples / self.batch_size)
+
+    def micro_batch(self, step: int, part: int, parts: int) -> tuple[int, range]:
+        """The pass, and the places in it, of one of the near-equal `parts` of a step (counted from 0)."""
+        epoch, within = divmod(step, self.steps_per_epoch)
+        first = within * self.batch_size
+        size = min(self.batch_size, self.samples - first)
+        return epoch, range(first + size * part // parts, first + size * (part + 1) // parts)
+
+
+class LaneOrder:
+    """One pass over shards, shuffled so that every reader moves forward through a few stretches of them.
+
+    The shards are shuffled and joined into a ring, which is cut from a random point into lanes of near-equal length.
+    The pass takes a chunk of samples from each lane in turn. There are lanes for eight steps, so with 1, 2, 4 or 8
+    workers that take steps in turn each lane has one reader. Other numbers give the same order, and share lanes.
+    """
+
+    def __init__(self, counts: list[int], batch_size: int, seed: int, epoch: int) -> None:
+        self._seed, self._epoch, self._total = seed, epoch, sum(counts)
+        self._chunk, self._lanes = chunk_and_lanes(batch_size)
+        random = generator(seed, Purpose.ORDER, epoch)
+        self._shards = random.permutation(len(counts))
+        self._shard_starts = _starts(np.array(counts)[self._shards])
+
+        rounds, rest = divmod(self._total, self._lanes * self._chunk)
+        self._lengths = rounds * self._chunk + np.clip(rest - self._chunk * np.arange(self._lanes), 0, self._chunk)
+        around = random.permutation(self._lanes)
+        self._lane_starts = np.empty_like(around)
+        self._lane_starts[around] = random.integers(self._total) + _starts(self._lengths[around])
+        self._block_order = lru_cache(maxsize=self._lanes)(self._shuffle_block)
+
+    def locate(self, place: int) -> tuple[int, int]:
+        """The shard, and the sample's number in it, that comes at `place` in the pass."""
+        chunk, in_chunk = divmod(place, self._chunk)
+        turn, lane = divmod(chunk, self._lanes)
+        block, in_block = divmod(turn * self._chunk + in_chunk, BLOCK)
+        in_lane = block * BLOCK + int(self._block_order(lane, block)[in_block])
+        in_ring = (int(self._lane_starts[lane]) + in_lane) % self._total
+        shard = int(self._shard_starts.searchsorted(in_ring, side="right")) - 1
+        return int(self._shards[shard]), in_ring - int(self._shard_starts[shard])
+
+    def _shuffle_block(self, lane: int, block: int) -> np.ndarray:
+        size = min(BLOCK, int(self._lengths[lane]) - block * BLOCK)
+        return generator(self._seed, Purpose.BLOCK, self._epoch, lane, block).permutation(size)
+
+
+def chunk_and_lanes(batch_size: int) -> tuple[int, int]:
+    """A step draws on 32 lanes or more, and on at most 8 samples from each."""
+    chunk = next(size for size in range(8, 0, -1) if size == 1 or (batch_size % size == 0 and batch_size >= 32 * size))
+    return chunk, 8 * batch_size // chunk
+
+
+def _starts(lengths: np.ndarray) -> np.ndarray:
+    return np.cumsum(lengths) - lengths

@@ -1,0 +1,79 @@
+"""Scenes and their pictures."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+
+from PIL import Image, ImageDraw
+
+SIDE = 128  # pixels
+COLOURS = {
+    "red": (220, 40, 40),
+    "green": (40, 170, 60),
+    "blue": (40, 90, 230),
+    "yellow": (240, 210, 30),
+    "purple": (150, 60, 190),
+    "black": (30, 30, 30),
+}
+RADII = {"small": 0.105, "large": 0.15}  # as shares of the side, like all lengths here
+
+
+def _ring(radii: Sequence[float]) -> list[tuple[float, float]]:
+    angles = [2 * math.pi * corner / len(radii) for corner in range(len(radii))]
+    return [(radius * math.sin(angle), -radius * math.cos(angle)) for radius, angle in zip(radii, angles, strict=True)]
+
+
+_ARM = [(-0.3, -1.0), (0.3, -1.0), (0.3, -0.3)]
+OUTLINES = {
+    "circle": _ring([1.0] * 24),
+    "square": [(-1.0, -1.0), (1.0, -1.0), (1.0, 1.0), (-1.0, 1.0)],
+    "triangle": [(0.0, -1.0), (1.0, 1.0), (-1.0, 1.0)],
+    "cross": [*_ARM, *((-y, x) for x, y in _ARM), *((-x, -y) for x, y in _ARM), *((y, -x) for x, y in _ARM)],
+}
+
+
+@dataclass(frozen=True)
+class Thing:
+    shape: str
+    colour: str
+    size: str
+    x: float  # of its centre
+    y: float
+
+    @property
+    def box(self) -> tuple[float, float, float, float]:
+        radius = RADII[self.size]
+        return self.x - radius, self.y - radius, self.x + radius, self.y + radius
+
+    @property
+    def cell(self) -> tuple[int, int]:
+        """Its row and column, of three each."""
+        return int(3 * self.y), int(3 * self.x)
+
+
+@dataclass(frozen=True)
+class Scene:
+    things: tuple[Thing, ...]
+    background: tuple[int, ...]
+
+    def draw(self) -> Image.Image:
+        image = Image.new("RGB", (SIDE, SIDE), self.background)
+        pen = ImageDraw.Draw(image)
+        for thing in self.things:
+            radius = RADII[thing.size]
+            corners = [(SIDE * (thing.x + radius * x), SIDE * (thing.y + radius * y)) for x, y in OUTLINES[thing.shape]]
+            pen.polygon(corners, fill=COLOURS[thing.colour])
+        return image
+
+
+def random_scene(random: Random, most: int = 3) -> Scene:
+    """Things of different colours, each inside its own ninth of the picture."""
+    count = random.randint(1, most)
+    things = []
+    for cell, colour in zip(random.sample(range(9), count), random.sample(list(COLOURS), count), strict=True):
+        size = random.choice(list(RADII))
+        room = 1 / 6 - RADII[size]
+        y, x = ((index + 0.5) / 3 + random.uniform(-room, room) for index in divmod(cell, 3))
+        things.append(Thing(random.choice(list(OUTLINES)), colour, size, x, y))
+    return Scene(tuple(things), tuple(random.randint(205, 245) for _ in range(3)))

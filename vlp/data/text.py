@@ -1,0 +1,34 @@
+"""Tidying captions on the way in, and making tokens readable on the way out."""
+
+import re
+
+_PLACEHOLDER = re.compile(r"<PERSON>(?:\s+<PERSON>)*")  # CC12M's stand-in for a name
+_LOOSE_MARK = re.compile(r" (?=(?:[.,;:!?%]+|n't|'(?:s|re|ve|ll|d|m))(?: |$))")
+
+_CJK = "\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
+_JOINS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"(?<=\w) ([-/]) (?=\w)", r"\1"),  # t-shirt
+        (r"(?<=\w) (['’]) (?=(?:s|t|re|ve|ll|d|m|clock)\b)", r"\1"),  # dog's
+        (r"(?<=\d) ([.:]) (?=\d)", r"\1"),  # 3.5
+        (r"(?<=\d) , (?=\d{3}\b)", ","),  # 1,000
+        (r'" ([^"]*) "', r'"\1"'),
+        (r"(?<!\S)' ([^']*) '(?!\S)", r"'\1'"),
+        (r"(?<=s) '(?= )", "'"),  # the dogs' bowls
+        (r" (?=[.,;:!?%)\]”])|(?<=[(\[$#“]) ", ""),
+        (f"(?<=[{_CJK}]) (?=[{_CJK}])", ""),
+    )
+]
+
+
+def clean(caption: str) -> str:
+    """One line, without Conceptual Captions' placeholders or the spaces that tokenising left (`a dog .`)."""
+    return _LOOSE_MARK.sub("", " ".join(_PLACEHOLDER.sub("person", caption).split()))
+
+
+def rejoin(words: str) -> str:
+    """Undo WordPiece's habit of putting spaces around every mark."""
+    for pattern, replacement in _JOINS:
+        words = pattern.sub(replacement, words)
+    return words

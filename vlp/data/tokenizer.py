@@ -1,0 +1,63 @@
+"""Text to tokens and back."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
+
+from vlp.data.text import rejoin
+
+
+@dataclass(frozen=True)
+class Specials:
+    start: int
+    end: int
+    blank: int
+    unknown: int
+
+
+class Tokenizer:
+    def __init__(self, serialized: str, specials: Specials) -> None:
+        self.serialized, self.specials = serialized, specials
+        self._backend = tokenizers.Tokenizer.from_str(serialized)
+        self._backend.no_padding()
+        self._backend.no_truncation()
+        self._backend.encode_special_tokens = True  # a "[SEP]" in a caption is text
+        if isinstance(self._backend.model, models.WordPiece):
+            self._backend.decoder = decoders.WordPiece(cleanup=False)
+
+    @classmethod
+    def from_transformers(cls, tokenizer: Any) -> "Tokenizer":
+        ids = (tokenizer.cls_token_id, tokenizer.sep_token_id, tokenizer.mask_token_id, tokenizer.unk_token_id)
+        return cls(tokenizer.backend_tokenizer.to_str(), Specials(*ids))
+
+    @classmethod
+    def spelling(cls, words: Iterable[str]) -> "Tokenizer":
+        """A token for each of `words`. Any other text is spelt out in bytes, so nothing is unknown."""
+        names = ["[CLS]", "[SEP]", "[MASK]", "[UNK]"]
+        pieces = [*names, *sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"Ġ{word}" for word in sorted(set(words)))]
+        backend = tokenizers.Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], ignore_merges=True))
+        backend.normalizer = normalizers.Lowercase()
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+        backend.decoder = decoders.ByteLevel()
+        backend.add_special_tokens(names)
+        return cls(backend.to_str(), Specials(*range(4)))
+
+    def __len__(self) -> int:
+        return self._backend.get_vocab_size()
+
+    def encode(self, text: str) -> list[int]:
+        # A lone surrogate, which JSON allows, would make the tokenizer raise.
+        return self._backend.encode(text.encode(errors="replace").decode(), add_special_tokens=False).ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        text = " ".join(self._backend.decode(list(tokens)).split())
+        return rejoin(text.removeprefix("##")) if isinstance(self._backend.model, models.WordPiece) else text
+
+    def unwritable(self, vocabulary: int) -> list[int]:
+        """The tokens that decoding must never emit, out of a model's `vocabulary`, which may have spare rows."""
+        added = [token for token, entry in self._backend.get_added_tokens_decoder().items() if entry.special]
+        never = {*added, self.specials.start, self.specials.blank, self.specials.unknown, *range(len(self), vocabulary)}
+        return sorted(never - {self.specials.end})

@@ -1,0 +1,80 @@
+"""From an image, a clip or stored features to what the model takes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from vlp.data.media import Media, Stored, pictures
+from vlp.data.visual import Inputs, Pixels, Visual, even_times, whole_boxes
+from vlp.errors import BadSample
+
+# Captions name sides, colours and things at the edge. So crops are mild, and there is no flip or change of hue.
+SMALLEST_CROP = 0.85  # of each side
+
+
+@dataclass(frozen=True)
+class Viewer:
+    """Squeezes the whole picture into a square, or with `resize_to` takes the middle of it, as GIT does."""
+
+    size: int
+    frames: int = 1  # of a clip
+    resize_to: int | None = None  # the shorter side before the middle is cut out
+    feature_width: int | None = None  # for a model that takes stored features, and has no tower
+
+    def __call__(self, media: Media, random: np.random.Generator | None = None) -> Inputs:
+        """With `random`, the crop and the moments of the frames vary, for training."""
+        if isinstance(media, Stored):
+            return self._checked(media.read())
+        if self.feature_width:
+            raise BadSample("this model takes stored features, not pixels")
+        at = np.array(even_times(self.frames))
+        crop = (0.0, 0.0, 1.0, 1.0)
+        if random is not None:
+            at += (random.random(self.frames) - 0.5) / self.frames
+            crop = _random_crop(random)
+        images = pictures(media, at.tolist(), min_side=None if self.resize_to else self.size)
+        frames = [self._fit(image, crop) for image in images]
+        return Pixels((torch.cat(frames) if len(frames) > 1 else frames[0])[None])
+
+    def blank(self) -> Inputs:
+        """Fills a batch that has no readable sample. It gets no text, so it carries no loss."""
+        if self.feature_width:
+            return Visual(torch.zeros(1, 1, self.feature_width), whole_boxes(1, 1))
+        return Pixels(torch.zeros(1, self.frames, self.size, self.size, 3, dtype=torch.uint8))
+
+    def _checked(self, visual: Visual) -> Visual:
+        if self.feature_width and (width := visual.features.shape[-1]) != self.feature_width:
+            raise BadSample(f"its features have width {width}, but the model takes {self.feature_width}")
+        return visual
+
+    def _fit(self, image: Image.Image, crop: tuple[float, ...]) -> Tensor:
+        pixels = torch.from_numpy(np.array(image))  # [height, width, 3]
+        left, top, right, bottom = (round(edge * side) for edge, side in zip(crop, image.size * 2, strict=True))
+        pixels = pixels[top:bottom, left:right]
+        if not self.resize_to:
+            return _resized(pixels, self.size, self.size)
+        shorter = min(pixels.shape[:2])
+        if max(pixels.shape[:2]) > 100 * shorter:  # scaling up a thin strip would fill the memory
+            raise BadSample("the image is over 100 times as long as it is wide")
+        height, width = (self.resize_to * side // shorter for side in pixels.shape[:2])
+        top, left = (height - self.size) // 2, (width - self.size) // 2
+        return _resized(pixels, height, width)[:, top : top + self.size, left : left + self.size]
+
+
+def _random_crop(random: np.random.Generator) -> tuple[float, float, float, float]:
+    narrower, lower, across, down = random.random(4).tolist()
+    spare_width, spare_height = narrower * (1 - SMALLEST_CROP), lower * (1 - SMALLEST_CROP)
+    left, top = across * spare_width, down * spare_height
+    return left, top, left + 1 - spare_width, top + 1 - spare_height
+
+
+def _resized(pixels: Tensor, height: int, width: int) -> Tensor:
+    """[1, height, width, 3]. On channels-last bytes torch's resize is vectorised, and agrees with Pillow's."""
+    batch = pixels.contiguous()[None]
+    if batch.shape[1:3] == (height, width):
+        return batch
+    return interpolate(batch.permute(0, 3, 1, 2), (height, width), mode="bicubic", antialias=True).permute(0, 2, 3, 1)

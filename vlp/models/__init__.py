@@ -1,0 +1,1 @@
+"""The network: a vision tower, masks, the stack and its heads."""

@@ -1,0 +1,36 @@
+"""What search and the objectives need of a model."""
+
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+from torch import Tensor, nn
+
+from vlp.data.batch import Text
+from vlp.data.visual import Inputs, Visual
+
+
+class State(Protocol):
+    """What a model remembers of the images and of the words that each beam has read."""
+
+    def reorder(self, parents: Tensor) -> None:
+        """Each of the [images, beams] goes on from that beam of the same image."""
+
+    def keep(self, images: Tensor) -> None:
+        """Forget all images but these."""
+
+
+class Captioner(nn.Module, ABC):
+    @abstractmethod
+    def see(self, inputs: Inputs) -> Visual: ...
+
+    @abstractmethod
+    def forward(self, visual: Visual, text: Text, smoothing: float = 0.0) -> Tensor:
+        """The fp32 cross-entropy of each of `text.targets`."""
+
+    @abstractmethod
+    def start(self, visual: Visual, beams: int, steps: int) -> State:
+        """Get ready to read at most `steps` words in each of `beams` sentences an image."""
+
+    @abstractmethod
+    def step(self, state: State, tokens: Tensor) -> Tensor:
+        """Read [images, beams] words, and give the logits of the next: [images, beams, vocabulary]."""

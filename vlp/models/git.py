@@ -1,0 +1,112 @@
+"""Microsoft's GIT (Wang et al. 2022) is our model with a few parts at zero, so its checkpoints load."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from timm.data import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+
+from vlp.errors import UserError
+from vlp.models.bert import STACK_NAMES, Weights, renamed, stack_shape
+from vlp.models.config import Blueprint, ModelConfig, TowerShape
+from vlp.models.projector import BOX_WAVES
+
+_TOWERS = {"quick_gelu": "vit_base_patch16_clip_quickgelu_224", "gelu": "vit_base_patch16_clip_224"}
+_BLOCK = {
+    "layer_norm1": "norm1",
+    "self_attn.qkv": "attn.qkv",
+    "self_attn.out_proj": "attn.proj",
+    "layer_norm2": "norm2",
+    "mlp": "mlp",
+}
+_VISION = {
+    r"embeddings\.class_embedding": "cls_token",
+    r"embeddings\.position_embedding\.weight": "pos_embed",
+    r"embeddings\.patch_embedding": "patch_embed.proj",
+    "pre_layrnorm": "norm_pre",
+    "post_layernorm": "norm",
+} | {rf"encoder\.layers\.(\d+)\.{theirs}": rf"blocks.\1.{ours}" for theirs, ours in _BLOCK.items()}
+_NAMES = {
+    **STACK_NAMES,
+    **{rf"image_encoder\.(?:vision_model\.)?{theirs}": f"tower.backbone.{ours}" for theirs, ours in _VISION.items()},
+    r"visual_projection\.visual_projection\.0": "projector.features",
+    r"visual_projection\.visual_projection\.1": "projector.norm",
+    r"output\.": "head.",
+}
+_TIME = re.compile(r"img_temp[oe]ral_embedding\.(\d+)")  # the published files have the misspelling
+
+
+def git_blueprint(folder: Path) -> Blueprint:
+    from transformers import GitConfig  # fills in the settings that a file leaves at their defaults
+
+    git = GitConfig.from_pretrained(folder)
+    vision, pixels = git.vision_config, _image_settings(folder)
+    if vision.hidden_act not in _TOWERS or vision.layer_norm_eps != 1e-5:
+        raise UserError(f"{folder} has a vision tower that departs from CLIP's in its activation or its norms")
+    width, side = vision.hidden_size, vision.image_size // vision.patch_size
+    config = ModelConfig(
+        tower=_TOWERS[vision.hidden_act],
+        tower_options={
+            "patch_size": vision.patch_size,
+            "embed_dim": width,
+            "depth": vision.num_hidden_layers,
+            "num_heads": vision.num_attention_heads,
+            "mlp_ratio": (vision.intermediate_size + 0.5) / width,  # timm multiplies and rounds down
+        },
+        image_size=vision.image_size,
+        frames=git.num_image_with_embedding or 1,
+        clip_pool=1 if git.num_image_with_embedding else 2,
+        width=git.hidden_size,
+        depth=git.num_hidden_layers,
+        heads=git.num_attention_heads,
+        dropout=git.hidden_dropout_prob,
+        max_tokens=min(40, git.max_position_embeddings - 1),
+    )
+    parts = side * side + 1
+    flops = vision.num_hidden_layers * parts * 4 * width * (2 * width + vision.intermediate_size + parts)
+    mean, std = tuple(pixels.get("image_mean", OPENAI_CLIP_MEAN)), tuple(pixels.get("image_std", OPENAI_CLIP_STD))
+    blueprint = Blueprint(
+        config, stack_shape(git.to_dict(), str(folder)), TowerShape(width, side, 1, mean, std, flops), width
+    )
+    return replace(blueprint, git=True, resize_to=_shorter_side(pixels, vision.image_size, folder))
+
+
+def git_weights(folder: Path, blueprint: Blueprint) -> Weights:
+    files = sorted(folder.glob("model*.safetensors"))
+    if not files:
+        raise UserError(f"{folder} has no model.safetensors, and vlp opens no pickles; save it again with transformers")
+    theirs = {key.removeprefix("git."): value.float() for file in files for key, value in load_file(file).items()}
+    times = {int(found[1]): theirs.pop(key) for key in list(theirs) if (found := _TIME.fullmatch(key))}
+    ours = renamed({key: value for key, value in theirs.items() if not key.endswith("position_ids")}, _NAMES)
+    if times:
+        ours["projector.times"] = torch.stack([times[frame].flatten() for frame in sorted(times)])
+    for key in ours.keys() & {"tower.backbone.cls_token", "tower.backbone.pos_embed"}:
+        ours[key] = ours[key].view(1, -1, blueprint.visual_width)
+    if "head.weight" not in ours and json.loads((folder / "config.json").read_bytes()).get("tie_word_embeddings"):
+        ours["head.weight"] = ours["stack.words.weight"].clone()
+    ours["stack.segments.weight"] = torch.zeros(2, blueprint.stack.width)
+    ours["projector.boxes.weight"] = torch.zeros(blueprint.stack.width, BOX_WAVES)
+    return ours
+
+
+def _image_settings(folder: Path) -> dict[str, Any]:
+    for name in ("preprocessor_config.json", "processor_config.json"):
+        if (folder / name).exists():
+            settings = json.loads((folder / name).read_bytes())
+            return settings.get("image_processor", settings)
+    raise UserError(f"{folder} has no preprocessor_config.json; save the processor beside the model")
+
+
+def _shorter_side(pixels: dict[str, Any], image_size: int, folder: Path) -> int | None:
+    """None where the checkpoint squeezes the whole picture into its square, as our own models do."""
+    size = pixels.get("size", image_size)
+    shorter = size if isinstance(size, int) else size.get("shortest_edge")
+    if shorter is None and size.get("height") == size.get("width") == image_size:
+        return None
+    if shorter is None or shorter < image_size:
+        raise UserError(f"{folder} resizes images to {size}, but its model takes {image_size} pixels a side")
+    return shorter

@@ -1,0 +1,74 @@
+"""From the stack's output to words."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from vlp.data.sentences import NO_TARGET
+from vlp.models.config import StackShape
+from vlp.models.linear import Linear, linear, weight_gradient
+
+
+class WordHead(nn.Module):
+    """BERT's head, a transform and then the word embeddings again; or GIT's, a plain matrix of its own."""
+
+    def __init__(self, shape: StackShape, git: bool) -> None:
+        super().__init__()
+        transform = (Linear(shape.width, shape.width), nn.GELU(), nn.LayerNorm(shape.width, shape.norm_eps))
+        self.transform = nn.Identity() if git else nn.Sequential(*transform)
+        self.weight = nn.Parameter(torch.zeros(shape.vocabulary, shape.width)) if git else None
+        self.bias = nn.Parameter(torch.zeros(shape.vocabulary))
+
+    def logits(self, hidden: Tensor, embeddings: Tensor) -> Tensor:
+        return linear(self.transform(hidden), embeddings if self.weight is None else self.weight, self.bias)
+
+    def losses(self, hidden: Tensor, embeddings: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        """The fp32 cross-entropy of each target; 0 where there is none."""
+        hidden, weight = self.transform(hidden), embeddings if self.weight is None else self.weight
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+        with torch.autocast(device, enabled=False):
+            inputs = (tensor.to(dtype) for tensor in (hidden, weight, self.bias))
+            return _CrossEntropy.apply(*inputs, targets.clamp(min=0), smoothing) * (targets != NO_TARGET)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """The last linear layer and the loss in one, with a single [targets, vocabulary] tensor in place of four.
+
+    A few rows at a time, while they are in the processor's cache, the logits are overwritten with their gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        words = ctx.words = len(weight)
+        if not hidden.is_cpu:  # tensor cores want aligned sizes, and BERT's 30,522 is not one
+            weight, bias = pad(weight, (0, 0, 0, -words % 64)), pad(bias, (0, -words % 64))
+        logits = linear(hidden, weight, bias)
+        logits[:, words:] = 0
+        rows = max(1, (2**19 if hidden.is_cpu else 2**27) // words)
+        chunks = zip(logits[:, :words].split(rows), targets[:, None].split(rows), strict=True)
+        losses = torch.cat([_swap_for_gradient(chunk, wanted, smoothing) for chunk, wanted in chunks])
+        ctx.save_for_backward(hidden, weight, logits)
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, gradient = ctx.saved_tensors
+        scale = scale[:, None]
+        # The bias is the weight of an input that is always 1, so one product gives both gradients.
+        scaled = pad(hidden, (0, 16), value=1).mul(scale).to(hidden.dtype)
+        both = weight_gradient(gradient, scaled)[: ctx.words]
+        for_hidden = linear(gradient, weight.T).mul(scale).to(hidden.dtype)
+        return for_hidden, both[:, :-16], both[:, -1], None, None
+
+
+def _swap_for_gradient(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+    log_probs = logits.log_softmax(dim=1, dtype=torch.float32)
+    losses = -log_probs.gather(1, targets)[:, 0]
+    if smoothing:
+        losses = (1 - smoothing) * losses - smoothing * log_probs.mean(dim=1)
+    gradient = log_probs.exp_().scatter_add_(1, targets, losses.new_full(targets.shape, smoothing - 1))
+    torch.sub(gradient, smoothing / logits.shape[1], out=logits)
+    return losses

@@ -1,0 +1,79 @@
+"""Linear layers that reach the CPU's real fp32 speed.
+
+Torch gives fp32 products to Intel's MKL, which runs at half speed on AMD processors. oneDNN, which torch also ships
+and uses for bf16, does not. Everywhere else these are torch's own operations.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_MKL_IS_SLOW = (
+    torch.backends.mkl.is_available()
+    and torch.backends.mkldnn.is_available()
+    and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+)
+_LEAST_PRODUCTS = 1 << 22  # below this many multiplications, oneDNN's set-up costs more than it saves
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+def adopt_linears(module: nn.Module) -> None:
+    """Give a library's model these layers."""
+    for layer in module.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = Linear
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not _prefers_onednn(x, weight):
+        return nn.functional.linear(x, weight, bias)
+    if torch.is_grad_enabled():
+        return _OneDnnLinear.apply(x, weight, bias)
+    return _onednn(x, weight, bias)
+
+
+def weight_gradient(output_gradient: Tensor, x: Tensor) -> Tensor:
+    """[rows, out] and [rows, in] give [out, in]."""
+    # oneDNN copies its first operand to transpose it, so that should be the smaller one.
+    if output_gradient.shape[1] > x.shape[1] and _prefers_onednn(x.T, output_gradient.T):
+        return _onednn(x.T, output_gradient.T).T.contiguous()
+    return linear(output_gradient.T, x.T)
+
+
+def _prefers_onednn(x: Tensor, weight: Tensor) -> bool:
+    return (
+        _MKL_IS_SLOW
+        and x.is_cpu
+        and x.dtype == weight.dtype == torch.float32
+        and not torch.compiler.is_compiling()
+        and torch.backends.mkldnn.enabled
+        and not torch.is_autocast_enabled("cpu")
+        and x.numel() * weight.shape[0] >= _LEAST_PRODUCTS
+    )
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _onednn(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        rows = gradient.reshape(-1, gradient.shape[-1]).contiguous()
+        return (
+            _onednn(rows, weight.T).view(x.shape) if for_x else None,
+            weight_gradient(rows, x.reshape(-1, x.shape[-1]).contiguous()) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+        )

@@ -1,0 +1,43 @@
+"""From visual features, with their places and times, to the stack's input."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from vlp.data.visual import Visual
+from vlp.models.config import Blueprint
+from vlp.models.linear import Linear
+
+_OCTAVES = 4
+BOX_WAVES = 4 * 2 * _OCTAVES  # a sine and a cosine of each edge
+
+
+class Projector(nn.Module):
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        width = blueprint.stack.width
+        self.features = Linear(blueprint.visual_width, width)
+        # A CNN's grid and a detector's regions do not say where they are.
+        self.boxes = Linear(BOX_WAVES, width, bias=False)
+        frames = blueprint.config.frames
+        self.times = nn.Parameter(torch.zeros(frames, blueprint.visual_width)) if frames > 1 else None
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, visual: Visual) -> Tensor:
+        dtype = self.features.weight.dtype
+        features = visual.features.to(dtype)
+        if self.times is not None and visual.times is not None:
+            features = features + _nearness(visual.times, len(self.times)).to(dtype) @ self.times
+        return self.norm(self.features(features) + self.boxes(_waves(visual.boxes).to(dtype)))
+
+
+def _waves(boxes: Tensor) -> Tensor:
+    angles = (boxes[..., None] * math.pi * 2 ** torch.arange(_OCTAVES, device=boxes.device)).flatten(2)
+    return torch.cat([angles.sin(), angles.cos()], dim=2)
+
+
+def _nearness(times: Tensor, rows: int) -> Tensor:
+    """Weights that interpolate between the rows of the time embedding, so that any number of frames can be read."""
+    row = (times * rows - 0.5).clamp(0, rows - 1)
+    return (1 - (row[..., None] - torch.arange(rows, device=times.device)).abs()).clamp(min=0)

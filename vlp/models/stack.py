@@ -1,0 +1,117 @@
+"""BERT's transformer, as both encoder and decoder."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding, gelu, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from vlp.data.batch import Text
+from vlp.models.cache import Cache, Prefix
+from vlp.models.config import StackShape
+from vlp.models.dropout import Dropout
+from vlp.models.linear import Linear, linear
+from vlp.models.masks import image_mask, text_mask
+
+
+class Layer(nn.Module):
+    """A post-norm block, with one way in for images, one for packed text, and one for the next word."""
+
+    def __init__(self, shape: StackShape, dropout: float) -> None:
+        super().__init__()
+        self.heads, self.width = shape.heads, shape.width
+        self.qkv = Linear(shape.width, 3 * shape.width)
+        self.out = Linear(shape.width, shape.width)
+        self.attention_norm = nn.LayerNorm(shape.width, shape.norm_eps)
+        self.up = Linear(shape.width, shape.inner_width)
+        self.down = Linear(shape.inner_width, shape.width)
+        self.output_norm = nn.LayerNorm(shape.width, shape.norm_eps)
+        self.dropout = Dropout(dropout)
+
+    def read_image(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        query, key, value = self._heads(self.qkv(x))
+        return self._finish(x, _attend(query, key, value, mask)), key, value
+
+    def keys_and_values(self, x: Tensor) -> tuple[Tensor, ...]:
+        return self._heads(linear(x, self.qkv.weight[self.width :], self.qkv.bias[self.width :]))
+
+    def read_text(self, x: Tensor, image_key: Tensor, image_value: Tensor, text: Text, mask: Tensor) -> Tensor:
+        """`x` is [packed, width]."""
+        in_rows = self.qkv(x).index_select(0, text.rows.flatten()).unflatten(0, text.rows.shape)
+        query, key, value = self._heads(in_rows)
+        attended = _attend(query, torch.cat([image_key, key], 2), torch.cat([image_value, value], 2), mask)
+        return self._finish(x, attended.flatten(0, 1).index_select(0, text.places))
+
+    def read_next(self, x: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        """`x` is [images, beams, width]. Its keys and values are written to the end of `keys` and `values`."""
+        beams = x.shape[1]
+        query, keys[:, :, -beams:], values[:, :, -beams:] = self._heads(self.qkv(x))
+        return self._finish(x, _attend(query, keys, values, mask))
+
+    def _heads(self, projected: Tensor) -> tuple[Tensor, ...]:
+        """[batch, length, n × width] gives n of [batch, heads, length, width / heads]."""
+        split = projected.unflatten(2, (-1, self.heads, self.width // self.heads))
+        return tuple(part.transpose(1, 2) for part in split.unbind(2))
+
+    def _finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = self.attention_norm(x + self.dropout(self.out(attended)))
+        return self.output_norm(x + self.dropout(self.down(gelu(self.up(x)))))
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    return scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2)
+
+
+class Stack(nn.Module):
+    """BERT (Devlin et al. 2019), without dropout on the attention weights, which would rule out fused kernels on a CPU.
+
+    The image never sees the text. So its keys and values are computed once, and serve every caption, question and beam.
+    """
+
+    def __init__(self, shape: StackShape, dropout: float) -> None:
+        super().__init__()
+        self.words = nn.Embedding(shape.vocabulary, shape.width)
+        self.positions = nn.Embedding(shape.positions, shape.width)
+        self.segments = nn.Embedding(2, shape.width)  # 0 is left to right, 1 is bidirectional
+        self.embedding_norm = nn.LayerNorm(shape.width, shape.norm_eps)
+        self.dropout = Dropout(dropout)
+        self.layers: Any = nn.ModuleList(Layer(shape, dropout) for _ in range(shape.depth))
+        self.recompute = False
+
+    def read_image(self, x: Tensor, valid: Tensor | None) -> Prefix:
+        keys, values, mask = [], [], image_mask(valid)
+        for layer in self.layers[:-1]:
+            x, key, value = self._run(layer.read_image, x, mask)
+            keys.append(key)
+            values.append(value)
+        key, value = self.layers[-1].keys_and_values(x)  # nothing reads the last layer's output for the image
+        return Prefix([*keys, key], [*values, value], valid)
+
+    def read_text(self, text: Text, prefix: Prefix) -> Tensor:
+        """[packed, width]"""
+        mask = text_mask(text, prefix.parts, prefix.valid)
+        x = self._embed(text.tokens, text.positions, text.bidirectional)
+        for layer, key, value in zip(self.layers, prefix.keys, prefix.values, strict=True):
+            x = self._run(layer.read_text, x, key, value, text, mask)
+        return x
+
+    def read_next(self, tokens: Tensor, cache: Cache) -> Tensor:
+        """[images, beams] gives [images, beams, width]."""
+        x = self._embed(tokens, cache.positions, torch.zeros_like(tokens))
+        mask = cache.extend()
+        for layer, keys, values in zip(self.layers, cache.keys, cache.values, strict=True):
+            x = layer.read_next(x, keys[:, :, : mask.shape[-1]], values[:, :, : mask.shape[-1]], mask)
+        return x
+
+    def _embed(self, tokens: Tensor, positions: Tensor, segments: Tensor) -> Tensor:
+        words = self.words(tokens)
+        # These few rows each gather hundreds of gradients, too many to add up in bf16.
+        where = embedding(positions, self.positions.weight.float()) + embedding(segments, self.segments.weight.float())
+        return self.dropout(self.embedding_norm((words + where).to(words.dtype)))
+
+    def _run(self, block: Callable[..., Any], *inputs: Any) -> Any:
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(block, *inputs, use_reentrant=False)
+        return block(*inputs)

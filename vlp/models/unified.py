@@ -1,0 +1,75 @@
+"""The unified encoder-decoder."""
+
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from vlp.data.batch import Text
+from vlp.data.visual import Inputs, Pixels, Visual
+from vlp.models.cache import Cache, Prefix
+from vlp.models.captioner import Captioner, State
+from vlp.models.config import Blueprint
+from vlp.models.head import WordHead
+from vlp.models.linear import Linear
+from vlp.models.projector import Projector
+from vlp.models.stack import Stack
+from vlp.models.tower import Tower
+
+
+class Unified(Captioner):
+    """Unified VLP (Zhou et al. 2020): one stack whose mask decides whether it encodes or decodes.
+
+    It departs from the paper in three ways. A tower trained end to end replaces the detector. Left-to-right prediction
+    replaces masked seq2seq, so every token is trained. And the image never sees the text.
+    """
+
+    def __init__(self, blueprint: Blueprint, backbone: nn.Module | None) -> None:
+        super().__init__()
+        self.blueprint = blueprint
+        config, shape = blueprint.config, blueprint.stack
+        self.projector = Projector(blueprint)
+        self.stack = Stack(shape, config.dropout)
+        self.head = WordHead(shape, blueprint.git)
+        self.answer_head = _answer_head(shape.width, blueprint.answers) if blueprint.answers else None
+        self.tower = Tower(backbone, blueprint.tower, config) if backbone and blueprint.tower else None
+
+    def see(self, inputs: Inputs) -> Visual:
+        if isinstance(inputs, Pixels):
+            assert self.tower is not None
+            return self.tower(inputs)
+        return inputs
+
+    def forward(self, visual: Visual, text: Text, smoothing: float = 0.0) -> Tensor:
+        return self.head.losses(self.read(visual, text), self.stack.words.weight, text.targets, smoothing)
+
+    def read(self, visual: Visual, text: Text) -> Tensor:
+        """The stack's output where something is asked: [targets, width]."""
+        return self.stack.read_text(text, self._prefix(visual)).index_select(0, text.asked)
+
+    def start(self, visual: Visual, beams: int, steps: int) -> State:
+        return Cache(self._prefix(visual), beams, steps)
+
+    def step(self, state: State, tokens: Tensor) -> Tensor:
+        return self.head.logits(self.stack.read_next(tokens, cast(Cache, state)), self.stack.words.weight)
+
+    def _prefix(self, visual: Visual) -> Prefix:
+        return self.stack.read_image(self.projector(visual), visual.valid)
+
+    def recompute_activations(self) -> None:
+        """Keep only each block's input for the backward pass: a third more arithmetic, and far less memory."""
+        self.stack.recompute = True
+        if self.tower and not self.tower.frozen:
+            self.tower.backbone.set_grad_checkpointing()
+
+    def compile_blocks(self, backend: str = "inductor") -> None:
+        """Blocks share their compiled code, so this takes seconds where compiling the whole model takes minutes."""
+        for layer in self.stack.layers:
+            layer.read_image = torch.compile(layer.read_image, backend=backend)
+            layer.read_text = torch.compile(layer.read_text, backend=backend, dynamic=True)
+        for block in getattr(self.tower.backbone, "blocks", ()) if self.tower else ():
+            block.compile(backend=backend)
+
+
+def _answer_head(width: int, answers: int) -> nn.Sequential:
+    return nn.Sequential(Linear(width, 2 * width), nn.GELU(), nn.LayerNorm(2 * width), Linear(2 * width, answers))

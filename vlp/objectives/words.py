@@ -1,0 +1,22 @@
+"""Predicting words."""
+
+from torch import Tensor
+
+from vlp.data.batch import Batch
+from vlp.models.captioner import Captioner
+from vlp.objectives.objective import Objective
+
+
+class WordPrediction(Objective):
+    """Cross-entropy on the batch's targets. Whether those are next words or blanks is part of the data."""
+
+    def __init__(self, network: Captioner, label_smoothing: float = 0.0) -> None:
+        super().__init__(network)
+        self.label_smoothing = label_smoothing
+
+    def counts(self, batch: Batch) -> dict[str, int]:
+        return {"loss": batch.targets}
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        smoothing = self.label_smoothing if self.training else 0.0
+        return {"loss": self.network(self.network.see(batch.inputs), batch.text, smoothing).sum()}

@@ -1,0 +1,122 @@
+"""A model's folder: `model.safetensors`, `config.json` and `tokenizer.json`. A checkpoint is one too."""
+
+import json
+import re
+from dataclasses import asdict
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from vlp.data.tokenizer import Specials, Tokenizer
+from vlp.errors import UserError
+from vlp.models.bert import load_tokenizer
+from vlp.models.build import stored_network
+from vlp.models.config import Blueprint, ModelConfig, StackShape, TowerShape
+from vlp.models.git import git_blueprint, git_weights
+from vlp.pretrained.model import Model
+from vlp.search import Decoding
+
+FORMAT_VERSION = 1
+WEIGHTS = "model.safetensors"
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def load(
+    name: str | PathLike[str], device: str | torch.device | None = None, precision: Literal["fp32", "bf16"] = "fp32"
+) -> Model:
+    """Load a model, a checkpoint, a run's folder or a `GitForCausalLM`, from a folder or by its hub name.
+
+    It goes to the GPU if there is one.
+    """
+    if precision not in DTYPES:
+        raise UserError(f"precision must be fp32 or bf16, not {precision!r}")
+    model = read_model(locate(name))
+    try:
+        model.network.to(device or ("cuda" if torch.cuda.is_available() else "cpu"), DTYPES[precision]).eval()
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"cannot use the device {device}: {str(error).splitlines()[0]}") from None
+    return model
+
+
+def locate(name: str | PathLike[str]) -> Path:
+    folder = Path(name).expanduser()
+    if not folder.exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(name)) and not folder.parent.exists():
+        return _download(str(name))
+    newest_first = sorted(folder.glob("checkpoints/step-*"), reverse=True)
+    for candidate in (folder, folder / "model", *newest_first):
+        if (candidate / "config.json").is_file():
+            return candidate
+    raise UserError(f"there is no model in {name}; name a run's model/ folder, a checkpoint or a GIT checkpoint")
+
+
+def read_model(folder: Path) -> Model:
+    """In fp32 on the CPU."""
+    blueprint, preset = read_blueprint(folder)
+    record = _record(folder)
+    try:
+        if record.get("model_type") == "git":
+            weights, tokenizer = git_weights(folder, blueprint), load_tokenizer(str(folder))
+            decoding = Decoding(max_length=blueprint.config.max_tokens)
+        else:
+            weights = load_file(folder / WEIGHTS)
+            tokenizer = Tokenizer((folder / "tokenizer.json").read_text("utf-8"), Specials(**record["specials"]))
+            decoding = Decoding(**record["decoding"])
+    except SafetensorError as error:
+        raise UserError(f"the weights in {folder} are damaged ({error}); copy them again") from None
+    return Model(stored_network(blueprint, weights, str(folder)), tokenizer, decoding, preset)
+
+
+def read_blueprint(folder: Path) -> tuple[Blueprint, str]:
+    """What a model is, and the preset that suits its size, without its weights."""
+    record = _record(folder)
+    if record.get("model_type") == "git":
+        blueprint = git_blueprint(folder)
+        return (
+            blueprint,
+            "large" if blueprint.visual_width >= 1024 else "base" if blueprint.visual_width >= 512 else "tiny",
+        )
+    parts = record["blueprint"]
+    tower = parts["tower"] and TowerShape(
+        **{k: tuple(v) if isinstance(v, list) else v for k, v in parts["tower"].items()}
+    )
+    nested = {"config": ModelConfig(**parts["config"]), "stack": StackShape(**parts["stack"]), "tower": tower}
+    return Blueprint(**parts | nested), record["preset"]
+
+
+def model_files(model: Model) -> dict[str, bytes]:
+    """All of a model's folder but its weights, which in training only the engine has in full."""
+    record = {
+        "model_type": "vlp",
+        "format_version": FORMAT_VERSION,
+        "preset": model.preset,
+        "blueprint": asdict(model.network.blueprint),
+        "specials": asdict(model.tokenizer.specials),
+        "decoding": asdict(model.decoding),
+    }
+    return {"tokenizer.json": model.tokenizer.serialized.encode(), "config.json": json.dumps(record, indent=1).encode()}
+
+
+def _record(folder: Path) -> dict[str, Any]:
+    try:
+        record = dict(json.loads((folder / "config.json").read_bytes()))
+    except (ValueError, TypeError):
+        raise UserError(f"{folder / 'config.json'} is damaged; copy it again") from None
+    if record.get("model_type") not in ("vlp", "git"):
+        raise UserError(f"{folder} holds a {record.get('model_type')} model, not one of vlp's or a GitForCausalLM")
+    if record.get("format_version", 0) > FORMAT_VERSION:
+        raise UserError(f"{folder} was written by a newer vlp (format {record['format_version']}); upgrade vlp")
+    return record
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+    except Exception as error:  # the hub's client has no common base class
+        reason = type(error).__name__
+        raise UserError(f"{name} is not a folder, and the Hugging Face hub gave no such model ({reason})") from None

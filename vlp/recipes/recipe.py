@@ -1,0 +1,121 @@
+"""What every recipe has: its settings, its starting model and its loaders."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from vlp.data.loader import Loader, Share, Writer
+from vlp.data.source import Source
+from vlp.errors import UserError
+from vlp.models.build import adapted, new_network
+from vlp.models.config import ModelConfig
+from vlp.pretrained import Model
+from vlp.pretrained.store import locate, read_model
+from vlp.search import Decoding
+from vlp.settings import at_least, free
+from vlp.train.config import TrainConfig
+from vlp.train.run import Run
+from vlp.train.world import World
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class DataConfig:
+    """The data.
+
+    Args:
+        workers: Loader processes for each rank. By default none on a CPU, and up to 8 for a GPU.
+        scenes: How many of the built-in shapes to train on, where no data is named.
+    """
+
+    workers: int | None = free(None)
+    scenes: int = 4000
+
+    def __post_init__(self) -> None:
+        at_least(0, "data", self, "workers")
+        at_least(1, "data", self, "scenes")
+
+
+@dataclass
+class RecipeConfig:
+    """A run.
+
+    Args:
+        preset: The preset that the settings began as.
+        architecture: A model from configs/models, in place of the preset's own.
+        init: Start from a saved model, a checkpoint or a GIT checkpoint, keeping its image size and pooling.
+        output: The run's folder. The same command again resumes it.
+        seed: Decides the new weights, the order of the data, crops, blanks and dropout.
+    """
+
+    preset: str = "tiny"
+    architecture: str | None = None
+    init: Path | None = None
+    output: Path = free(Path("runs/run"))  # noqa: RUF009
+    seed: int = 0
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    decoding: Decoding = field(default_factory=Decoding)
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.seed < 2**63:
+            raise UserError(f"--seed must be a whole number from 0, not {self.seed}")
+
+
+def begin(config: RecipeConfig, data: object | None, data_flag: str) -> tuple[World, dict[str, str]]:
+    """Join the other ranks and say what this run is. `data` is None where the user named none."""
+    if data is None and config.preset != "tiny":
+        raise UserError(f"the {config.preset} preset needs {data_flag}; only tiny trains on the built-in shapes")
+    world = World.join(config.train.threads)
+    model = config.model
+    pretrained = [name for name in (model.tower_pretrained and model.tower, model.bert) if name]
+    facts = {
+        "Preset": config.preset,
+        "Starting weights": str(config.init or " and ".join(pretrained) or "random"),
+        "Data": str(data or "the built-in shapes"),
+    }
+    where = f"{world.size} × {world.device.type} in {config.train.precision}"
+    log.info("%s; %s", "; ".join(f"{name}: {fact}" for name, fact in facts.items()), where)
+    return world, facts
+
+
+def starting_model(config: RecipeConfig, run: Run, feature_width: int | None = None) -> Model:
+    """The run's checkpoint if it has one, which needs no download; else `--init`; else a new model."""
+    if run.checkpoint:
+        return read_model(run.checkpoint.folder)
+
+    def build() -> Model:
+        torch.manual_seed(config.seed)
+        if config.init:
+            source = read_model(locate(config.init))
+            network, tokenizer = adapted(source.network, config.model, feature_width), source.tokenizer
+        else:
+            network, tokenizer = new_network(config.model, feature_width)
+        if config.decoding.max_length > (positions := network.blueprint.stack.positions):
+            raise UserError(f"--decoding.max_length must be at most {positions}, the positions that the stack has")
+        return Model(network, tokenizer, config.decoding, config.preset)
+
+    return run.world.leader_first(build)
+
+
+def training_loader(source: Source, writer: Writer, model: Model, config: RecipeConfig, world: World) -> Loader:
+    share = share_of(world, config.train.micro_batch_size, config.data.workers)
+    unknown = model.tokenizer.specials.unknown
+    return Loader(source, model.viewer, writer, unknown, config.train.batch_size, share, config.seed, augment=True)
+
+
+def evaluation_loader(source: Source, writer: Writer, model: Model, share: Share) -> Loader:
+    """Whole pictures and every patch, each sample on exactly one rank."""
+    batch_size = share.micro_batch_size * share.ranks
+    return Loader(source, model.viewer, writer, model.tokenizer.specials.unknown, batch_size, share)
+
+
+def share_of(world: World, micro_batch_size: int, workers: int | None) -> Share:
+    on_gpu = world.device.type == "cuda"
+    if workers is None:  # on a CPU a worker would only take a core from the step
+        workers = max(count for count in (0, 1, 2, 4, 8) if count < world.cores) if on_gpu else 0
+    return Share(micro_batch_size, world.rank, world.size, workers, pin_memory=on_gpu)

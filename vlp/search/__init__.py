@@ -1,0 +1,6 @@
+"""Greedy search, beam search and sampling: one loop, for any `Captioner`."""
+
+from vlp.search.beams import Hypothesis, Vocabulary, search
+from vlp.search.decoding import Decoding
+
+__all__ = ["Decoding", "Hypothesis", "Vocabulary", "search"]

@@ -1,0 +1,42 @@
+"""The settings of a search."""
+
+from dataclasses import dataclass
+
+from vlp.errors import UserError
+from vlp.settings import at_least, within
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How captions are written. A saved model keeps these as its defaults.
+
+    Args:
+        beam_size: How many sentences are kept at each word; 1 is greedy search.
+        min_length: The fewest tokens, not counting the end token.
+        max_length: The most tokens.
+        length_penalty: A sentence scores its log-probability over its length to this power.
+        no_repeat_ngram: No run of this many tokens comes twice; 0 allows any.
+        sample: Draw each word at random, with no beams.
+        temperature: Above 1, sampling is bolder.
+        top_k: Sample among this many likeliest words; 0 is all.
+        top_p: Sample among the fewest likeliest words that hold this much probability.
+    """
+
+    beam_size: int = 3
+    min_length: int = 1
+    max_length: int = 30
+    length_penalty: float = 1.0
+    no_repeat_ngram: int = 0
+    sample: bool = False
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        within(1, 256, "", self, "beam_size")
+        at_least(1, "", self, "max_length")
+        at_least(0, "", self, "min_length", "no_repeat_ngram", "top_k")
+        at_least(1e-3, "", self, "temperature")
+        within(1e-6, 1, "", self, "top_p")
+        if self.min_length > self.max_length:
+            raise UserError(f"min_length ({self.min_length}) must not exceed max_length ({self.max_length})")

@@ -1,0 +1,39 @@
+"""What config dataclasses share: range checks, and the mark of a setting that may change when a run resumes."""
+
+import math
+from dataclasses import field, fields, is_dataclass
+from typing import Any, TypeVar
+
+from vlp.errors import UserError
+
+T = TypeVar("T")
+
+
+def free(default: T) -> T:
+    """The default of a setting that leaves the run the same."""
+    return field(default=default, metadata={"free": True})
+
+
+def fixed_settings(config: Any, prefix: str = "") -> dict[str, Any]:
+    """All the other settings, by their flags."""
+    found = {}
+    for entry in fields(config):
+        value = getattr(config, entry.name)
+        if is_dataclass(value):
+            found |= fixed_settings(value, f"{prefix}{entry.name}.")
+        elif not entry.metadata.get("free"):
+            found[f"--{prefix}{entry.name}"] = value
+    return found
+
+
+def within(low: float, high: float, section: str, config: object, *names: str) -> None:
+    """Refuse a setting that is out of range, by its flag. One that is not set passes."""
+    for name in names:
+        value = getattr(config, name)
+        if value is not None and not low <= value <= high:
+            allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+            raise UserError(f"{'--' * bool(section)}{section}{'.' * bool(section)}{name} must be {allowed}, not {value}")
+
+
+def at_least(low: float, section: str, config: object, *names: str) -> None:
+    within(low, math.inf, section, config, *names)

@@ -1,0 +1,87 @@
+"""The settings of the training loop."""
+
+import math
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Literal
+
+import torch
+
+from vlp.errors import UserError
+from vlp.settings import at_least, free, within
+
+
+@dataclass
+class TrainConfig:
+    """Training.
+
+    Args:
+        epochs: Passes over the data.
+        steps: Optimiser steps, in place of epochs.
+        batch_size: Images or clips in a step, over all ranks.
+        micro_batch_size: The most that one rank takes at once. Lower it if memory runs out; the step stays the same.
+        learning_rate: At the end of the warm-up. It then falls to zero along a cosine.
+        tower_rate: The vision tower's learning rate, as a share of that.
+        warmup: The share of the run in which the rate rises from zero.
+        weight_decay: AdamW's, on matrices only.
+        beta2: AdamW's.
+        max_grad_norm: Gradients are clipped to this norm.
+        precision: With auto, bf16 where the hardware has it.
+        zero_stage: In pretraining, 1 shares Adam's state among the ranks, and 2 the gradients too.
+        activation_checkpointing: Trade a third more arithmetic for far less memory.
+        compile: Use `torch.compile`. By default only on a GPU.
+        threads: For each rank. By default the usable cores over the node's ranks.
+        max_bad_share: Stop when more of the samples than this are unreadable.
+        save_every: Steps between checkpoints. By default as often as costs 1% of the time, and at most once a minute.
+        keep_checkpoints: How many of the newest are kept.
+        log_every: Steps between lines in metrics.jsonl.
+        eval_every: Steps between validations. By default one pass. The last step is always validated.
+        tensorboard: Also log to TensorBoard, in the output folder.
+        wandb: Also log to this Weights & Biases project.
+    """
+
+    epochs: float = 1
+    steps: int | None = None
+    batch_size: int = 32
+    micro_batch_size: int = free(64)
+    learning_rate: float = 1e-3
+    tower_rate: float = 1.0
+    warmup: float = 0.05
+    weight_decay: float = 0.05
+    beta2: float = 0.98
+    max_grad_norm: float = 1.0
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    zero_stage: Literal[1, 2] = free(1)
+    activation_checkpointing: bool = free(False)
+    compile: bool | None = free(None)
+    threads: int | None = free(None)
+    max_bad_share: float = free(0.05)
+    save_every: int | None = free(None)
+    keep_checkpoints: int = free(3)
+    log_every: int = free(10)
+    eval_every: int | None = free(None)
+    tensorboard: bool = free(False)
+    wandb: str | None = free(None)
+
+    def __post_init__(self) -> None:
+        at_least(1, "train", self, "steps", "batch_size", "micro_batch_size", "threads")
+        at_least(1, "train", self, "save_every", "keep_checkpoints", "log_every", "eval_every")
+        at_least(1e-6, "train", self, "epochs", "max_grad_norm")
+        at_least(0, "train", self, "learning_rate", "tower_rate", "weight_decay")
+        within(0, 1, "train", self, "warmup", "max_bad_share")
+        within(0, 0.99999, "train", self, "beta2")
+        if self.precision == "auto":
+            self.precision = "bf16" if _has_bf16() else "fp32"
+        for name in ("tensorboard", "wandb"):
+            if getattr(self, name) and not find_spec(name):
+                raise UserError(f"--train.{name} needs its package: pip install '.[{name}]'")
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return self.steps or math.ceil(self.epochs * steps_per_epoch)
+
+
+def _has_bf16() -> bool:
+    """Where bf16 is only emulated, it is several times slower than fp32."""
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))

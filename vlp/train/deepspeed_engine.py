@@ -1,0 +1,88 @@
+"""Pretraining's engine: DeepSpeed with ZeRO 1 or 2."""
+
+import atexit
+import logging
+import os
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from vlp.data.batch import Batch
+from vlp.objectives.objective import Objective
+from vlp.train.config import TrainConfig
+from vlp.train.engine import Engine
+from vlp.train.optimizer import adamw, start_at
+from vlp.train.world import World
+
+with redirect_stdout(sys.stderr):  # where DeepSpeed's logger then writes
+    import deepspeed
+    from deepspeed import utils as zero
+
+_BUCKET = 25_000_000  # elements; DeepSpeed's own 500 million would hold 2 GB, and wait for the whole backward pass
+
+
+class DeepSpeedEngine(Engine):
+    """In bf16 the module is cast whole, and the fp32 weights and Adam's state are shared out among the ranks."""
+
+    def __init__(self, objective: Objective, config: TrainConfig, world: World, updates: int = 0) -> None:
+        super().__init__(objective, config, world)
+        _prepare_deepspeed(world)
+        exact = {name: parameter.data for name, parameter in self.trained.items()}
+        self.optimizer = adamw(objective.network, config)
+        self._engine, *_ = deepspeed.initialize(
+            model=objective, optimizer=self.optimizer, config=_settings(config, world), dist_init_required=False
+        )
+        # DeepSpeed takes its fp32 weights from the ones that it has already rounded.
+        for name, parameter in self.trained.items():
+            zero.safe_set_full_fp32_param(parameter, exact.pop(name).to(world.device))
+        start_at(self.optimizer, updates)
+        self._engine.optimizer._relink_hp_params_optimizer_state()
+
+    def _backward(self, batch: Batch, scale: float, last: bool) -> dict[str, Tensor]:
+        self._engine.set_gradient_accumulation_boundary(last)
+        sums = self._engine(batch)
+        self._engine.backward(sums["loss"] * scale)
+        return sums
+
+    def _update(self) -> Tensor:
+        self._engine.step()
+        return torch.as_tensor(self._engine.get_global_grad_norm())
+
+    def _whole(self, parameter: nn.Parameter, moment: str | None) -> Tensor:
+        if moment is None:
+            return zero.safe_get_full_fp32_param(parameter)
+        return zero.safe_get_full_optimizer_state(parameter, moment)
+
+    def _set_moment(self, parameter: nn.Parameter, moment: str, value: Tensor) -> None:
+        zero.safe_set_full_optimizer_state(parameter, value, moment)
+
+
+def _prepare_deepspeed(world: World) -> None:
+    zero.logger.setLevel(logging.ERROR)
+    # On a CPU it would first spend a minute and a half compiling this, and it needs a compiler. Plain gloo serves.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    backend = "nccl" if world.device.type == "cuda" else "gloo"
+    if not distributed.is_initialized():  # one process alone needs no port
+        distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+        atexit.register(distributed.destroy_process_group)
+    os.environ.setdefault("LOCAL_RANK", "0")
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False, dist_init_required=False)
+
+
+def _settings(config: TrainConfig, world: World) -> dict[str, Any]:
+    return {
+        "train_micro_batch_size_per_gpu": 1,  # the loop marks each step's last micro-batch, and scales the loss
+        "gradient_clipping": config.max_grad_norm,
+        "bf16": {"enabled": config.precision == "bf16", "check_grad_overflow": config.zero_stage == 2},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "zero_optimization": {
+            "stage": config.zero_stage,
+            "overlap_comm": config.zero_stage == 2 and world.device.type == "cuda",
+            "reduce_bucket_size": _BUCKET,
+            "allgather_bucket_size": _BUCKET,
+        },
+    }

@@ -1,0 +1,84 @@
+"""The reasons for which a run must not go on as if nothing had happened."""
+
+import logging
+import math
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from vlp.errors import UserError, some
+from vlp.train.checkpoints import Progress
+from vlp.train.world import World
+
+log = logging.getLogger(__name__)
+
+STOPPED = 75  # the exit status of a run that saved and can go on: EX_TEMPFAIL
+MAX_STREAK = 10
+_ALWAYS_ALLOWED_BAD = 10
+
+
+def check_bad_share(progress: Progress, data_size: int, limit: float) -> None:
+    """A few bad samples early on are no share yet, unless the data is hardly larger."""
+    if progress.bad_samples > max(limit * progress.samples, min(_ALWAYS_ALLOWED_BAD, data_size // 4)):
+        raise UserError(
+            f"{progress.bad_samples:,} of the {progress.samples:,} samples so far were unreadable, which is over "
+            f"--train.max_bad_share ({limit:.0%}); the log names each one. Mend the data, or raise the limit"
+        )
+
+
+class GradientWatch:
+    """Reports the steps that the engine skipped. It looks only when asked, since looking makes the host wait."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._unchecked: list[tuple[int, Tensor, list[Any]]] = []
+        self._streak = 0
+
+    def add(self, step: int, norm: Tensor, keys: list[Any]) -> None:
+        self._unchecked.append((step, norm, keys))
+
+    @property
+    def due(self) -> bool:
+        return len(self._unchecked) >= MAX_STREAK
+
+    def check(self, progress: Progress) -> None:
+        for step, norm, keys in self._unchecked:
+            if math.isfinite(norm):  # the same on every rank
+                self._streak = 0
+                continue
+            self._streak += 1
+            progress.skipped_steps += 1
+            samples = some(self._world.gather(keys), most=4096)
+            if self._world.leads:
+                log.warning("step %d was skipped: its loss or gradient is not finite. Its samples: %s", step, samples)
+            if self._streak >= MAX_STREAK:
+                raise UserError(
+                    f"the loss was not finite for {MAX_STREAK} steps in a row, up to step {step}; the checkpoints are "
+                    "unharmed. Check those samples, or start from one with --init and a lower --train.learning_rate"
+                )
+        self._unchecked.clear()
+
+
+class StopRequest:
+    """Set by SIGTERM, SIGUSR1 or Ctrl-C, or when the launcher is gone, as DeepSpeed's goes without passing them on."""
+
+    def __init__(self) -> None:
+        self._signalled = False
+        self._launcher = os.getppid() if "LOCAL_RANK" in os.environ else None
+
+    def __bool__(self) -> bool:
+        return self._signalled or self._launcher not in (None, os.getppid())
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+        before = [signal.signal(number, lambda *_: setattr(self, "_signalled", True)) for number in numbers]
+        try:
+            yield
+        finally:
+            for number, handler in zip(numbers, before, strict=True):
+                signal.signal(number, handler)

@@ -1,0 +1,167 @@
+"""The training loop of every recipe."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from vlp.data.batch import Batch
+from vlp.data.loader import Loader
+from vlp.data.order import Purpose, generator
+from vlp.models.flops import training_flops
+from vlp.objectives.objective import Objective
+from vlp.pretrained import Model
+from vlp.pretrained.store import WEIGHTS, model_files
+from vlp.train.checkpoints import MOMENTS_FILE, Files, Progress, save_checkpoint, save_model
+from vlp.train.config import TrainConfig
+from vlp.train.engine import EngineType
+from vlp.train.guards import STOPPED, GradientWatch, StopRequest, check_bad_share
+from vlp.train.journal import Figures, Journal
+from vlp.train.meter import Meter
+from vlp.train.optimizer import learning_rate
+from vlp.train.run import Run
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Task:
+    model: Model
+    objective: Objective
+    loader: Loader
+    validate: Callable[[], Figures] | None = None  # every rank calls it, and gets the same figures
+    best_by: str | None = None  # `model/` keeps the weights with the most of this figure, or else the last
+
+
+def fit(task: Task, config: TrainConfig, run: Run, engine_type: EngineType) -> Progress:
+    """Train from the run's checkpoint, whose weights the model already has, to the end; and write `model/`."""
+    return _Trainer(task, config, run, engine_type).train()
+
+
+class _Trainer:
+    def __init__(self, task: Task, config: TrainConfig, run: Run, engine_type: EngineType) -> None:
+        self.task, self.config, self.run, self.world = task, config, run, run.world
+        self.total = config.total_steps(task.loader.schedule.steps_per_epoch)
+        self.progress = replace(run.checkpoint.progress) if run.checkpoint else Progress()
+        self.stop = StopRequest()
+        if config.activation_checkpointing:
+            task.model.network.recompute_activations()
+        if self.world.device.type == "cuda" if config.compile is None else config.compile:
+            task.model.network.compile_blocks()
+        updates = self.progress.step - self.progress.skipped_steps
+        self.engine = engine_type(task.objective.train(), config, self.world, updates)
+        if run.checkpoint:
+            log.info("Resuming after step %d, from %s", self.progress.step, run.checkpoint.folder)
+            with safe_open(run.checkpoint.folder / MOMENTS_FILE, "pt") as moments:
+                self.engine.load_moments(moments.get_tensor)
+        self.meter, self.watch = Meter(self.world.size), GradientWatch(self.world)
+        self.next_save = time.monotonic() + 60
+
+    def train(self) -> Progress:
+        config, progress = self.config, self.progress
+        eval_every = config.eval_every or max(self.task.loader.schedule.steps_per_epoch, self.total // 50)
+        with ExitStack() as held:
+            held.enter_context(self.stop.listening())
+            journal = Journal(self.run.folder, progress.step, self.total, config, held) if self.world.leads else None
+            steps = held.enter_context(closing(self.task.loader.steps(progress.step, self.total)))
+            for step, batches in enumerate(self.meter.timed(steps), start=progress.step + 1):
+                tally = self._tally(batches)
+                sums, norm = self._step(step, batches, tally)
+                last = step == self.total
+                validates = self.task.validate and (last or step % eval_every == 0)
+                logs = last or validates or step % config.log_every == 0
+                saves = last or tally["stop"] or (step % config.save_every == 0 if config.save_every else tally["save"])
+                if logs or saves or self.watch.due:
+                    self.watch.check(progress)
+                if logs:
+                    figures = self._figures(sums, norm, tally) | (self._validate() if validates else {})
+                    if journal:
+                        journal.write(step, figures)
+                if saves:
+                    self._save()
+                if tally["stop"] and not last:
+                    log.info("Saved at step %d and stopped; the same command goes on from here", step)
+                    raise SystemExit(STOPPED)
+                if journal:
+                    journal.advance()
+        if progress.best_step is None:
+            self._export()
+        return progress
+
+    def _tally(self, batches: list[Batch]) -> dict[str, float]:
+        """What all ranks have in this step, and whether any wants to stop or to save."""
+        tally: Counter[str] = Counter()
+        for batch in batches:
+            for fault in batch.faults:
+                log.warning("left out %s", fault)
+            tally.update({f"{name}_count": count for name, count in self.task.objective.counts(batch).items()})
+            tally.update(pairs=batch.pairs, tokens=batch.tokens, unknown_tokens=batch.unknown_tokens)
+            tally.update(good=len(batch.keys) - batch.keys.count(None), bad=len(batch.faults))
+            tally.update(flops=training_flops(self.task.model.network, batch))
+        wishes = {"wait": self.meter.last_wait, "stop": bool(self.stop), "save": time.monotonic() > self.next_save}
+        return self.world.total({**tally, **wishes})
+
+    def _step(self, step: int, batches: list[Batch], tally: dict[str, float]) -> tuple[dict[str, Tensor], Tensor]:
+        progress, loader = self.progress, self.task.loader
+        progress.samples += int(tally["good"] + tally["bad"])
+        progress.bad_samples += int(tally["bad"])
+        check_bad_share(progress, len(loader.source), self.config.max_bad_share)
+        _seed_dropout(int(generator(loader.seed, Purpose.DROPOUT, step, self.world.rank).integers(2**63)))
+        sums, norm = self.engine.step(batches, tally["loss_count"], learning_rate(step, self.total, self.config))
+        self.watch.add(step, norm, [key for batch in batches for key in batch.keys if key is not None])
+        self.meter.add(tally)
+        progress.step = step
+        return sums, norm
+
+    def _figures(self, sums: dict[str, Tensor], norm: Tensor, tally: dict[str, float]) -> Figures:
+        totals, step = self.world.total({name: value.item() for name, value in sums.items()}), self.progress.step
+        return {
+            **{name: total / max(1, tally[f"{name}_count"]) for name, total in totals.items()},
+            "learning_rate": learning_rate(step, self.total, self.config),
+            "grad_norm": norm.item(),
+            "epoch": step / self.task.loader.schedule.steps_per_epoch,
+            "samples": self.progress.samples,
+            "bad_samples": self.progress.bad_samples,
+            **self.meter.read(),
+        }
+
+    def _validate(self) -> Figures:
+        assert self.task.validate
+        with self.meter.paused():
+            self.task.objective.eval()
+            with torch.no_grad(), self.engine.precision():
+                figures = self.task.validate()
+            self.task.objective.train()
+            score = figures[self.task.best_by] if self.task.best_by else None
+            if score is not None and (self.progress.best_score is None or score >= self.progress.best_score):
+                self.progress.best_score, self.progress.best_step = score, self.progress.step
+                self._export()
+        return {f"val_{name}": value for name, value in figures.items()}
+
+    def _model_files(self) -> Files:
+        return {WEIGHTS: self.engine.weights(), **model_files(self.task.model)}
+
+    def _export(self) -> None:
+        files = self._model_files()
+        self.world.by_leader(lambda: save_model(self.run.folder / "model", files))
+
+    def _save(self) -> None:
+        began = time.monotonic()
+        with self.meter.paused():
+            files = self._model_files() | {MOMENTS_FILE: self.engine.moments()}
+            root, keep = self.run.folder / "checkpoints", self.config.keep_checkpoints
+            self.world.by_leader(lambda: save_checkpoint(root, self.progress, files, keep))
+        self.next_save = time.monotonic() + max(60, 100 * (time.monotonic() - began))
+
+
+def _seed_dropout(seed: int) -> None:
+    """`torch.manual_seed` also queues a call for every kind of device that is not in use, which adds up over a run."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)

@@ -1,0 +1,41 @@
+"""AdamW and its schedule."""
+
+import math
+from collections import defaultdict
+
+import torch
+from torch import nn
+
+from vlp.train.config import TrainConfig
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def adamw(network: nn.Module, config: TrainConfig) -> torch.optim.AdamW:
+    groups = defaultdict(list)
+    for name, parameter in network.named_parameters():
+        if parameter.requires_grad:
+            share = config.tower_rate if name.startswith("tower.") else 1.0
+            is_matrix = sum(size > 1 for size in parameter.shape) > 1 and not name.endswith("pos_embed")
+            groups[share, config.weight_decay if is_matrix else 0.0].append(parameter)
+    return torch.optim.AdamW(
+        [{"params": members, "share": share, "weight_decay": decay} for (share, decay), members in groups.items()],
+        betas=(0.9, config.beta2),
+        fused=True,
+    )
+
+
+def start_at(optimizer: torch.optim.Optimizer, updates: int) -> None:
+    """Create the state that Adam would make in its first step, so that it can be saved and loaded at any time."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            state = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
+            optimizer.state[parameter] = state | {"step": torch.tensor(float(updates), device=parameter.device)}
+
+
+def learning_rate(step: int, total: int, config: TrainConfig) -> float:
+    """For a step counted from 1. Neither the first nor the last is wasted on a rate of zero."""
+    warmup = math.ceil(config.warmup * total)
+    if step <= warmup:
+        return config.learning_rate * step / warmup
+    return config.learning_rate * (1 + math.cos(math.pi * (step - warmup) / (total - warmup + 1))) / 2
