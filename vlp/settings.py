@@ -26,14 +26,14 @@ def fixed_settings(config: Any, prefix: str = "") -> dict[str, Any]:
     return found
 
 
-def within(low: float, high: float, section: str, config: object, *names: str) -> None:
+def within(low: float, high: float, prefix: str, config: object, *names: str) -> None:
     """Refuse a setting that is out of range, by its flag. One that is not set passes."""
     for name in names:
         value = getattr(config, name)
         if value is not None and not low <= value <= high:
             allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-            raise UserError(f"{'--' * bool(section)}{section}{'.' * bool(section)}{name} must be {allowed}, not {value}")
+            raise UserError(f"{prefix}{name} must be {allowed}, not {value}")
 
 
-def at_least(low: float, section: str, config: object, *names: str) -> None:
-    within(low, math.inf, section, config, *names)
+def at_least(low: float, prefix: str, config: object, *names: str) -> None:
+    within(low, math.inf, prefix, config, *names)

@@ -1,7 +1,6 @@
 # From scratch, with no download: for the demo and for tests.
 tower: vlp_tiny
 image_size: 64
-pool: 2
 width: 128
 depth: 2
 heads: 4

@@ -50,6 +50,7 @@ def test_intervals_and_scores_for_each_image(command, tmp_path, capsys):
     [
         ([3, 4], [], "the test split: 2 of the 4 images"),
         ([3, 4], ["--split", "test"], "the test split"),
+        ([1, 3, 99], ["--subset"], "unknown to the references: 99; they are left out"),
         ([1, 3], ["--subset"], "scoring 2 of the 4 images; missing: 2, 4"),
     ],
 )

@@ -14,7 +14,8 @@ COMMANDS = {
     "pretrain": "pretrain the model on shards",
     "finetune": "adapt a model to a task",
     "evaluate": "score a saved model on a data set",
-    "caption": "describe images",
+    "caption": "describe images and clips",
+    "answer": "answer questions about images",
     "score": "score any system's results file",
 }
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from vlp.cli.parser import Parser, positive
-from vlp.data.files import MEDIA_SUFFIXES, walk
+from vlp.data.files import FEATURE_SUFFIXES, MEDIA_SUFFIXES, walk
 from vlp.errors import BadSample, UserError, some
 from vlp.system import keep_freed_memory
 
@@ -28,6 +28,11 @@ def main(arguments: list[str]) -> None:
     add_model_flags(parser)
     parser.add_argument("--json", action="store_true", help="print lines of {file, caption, confidence}")
     parser.add_argument("--seed", type=int, default=0, help="for --sample")
+    add_search_flags(parser)
+    _caption(parser.parse_intermixed_args(arguments))
+
+
+def add_search_flags(parser: argparse.ArgumentParser) -> None:
     search = parser.add_argument_group("search", "The defaults are the model's own.")
     search.add_argument("--beam_size", type=positive, help="1 is greedy search")
     search.add_argument("--min_length", type=int, help="in tokens")
@@ -38,10 +43,16 @@ def main(arguments: list[str]) -> None:
     search.add_argument("--temperature", type=float, help="for --sample")
     search.add_argument("--top_k", type=int, help="for --sample")
     search.add_argument("--top_p", type=float, help="for --sample")
-    _caption(parser.parse_args(arguments))
 
 
-def add_model_flags(parser: Parser) -> None:
+def decoding_flags(flags: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given."""
+    from vlp.search import Decoding
+
+    return {entry.name: value for entry in fields(Decoding) if (value := getattr(flags, entry.name)) is not None}
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, metavar="DIR", help="a saved model, a checkpoint or a GIT checkpoint")
     parser.add_argument("--device", help="cpu, cuda, cuda:1, ...; by default a GPU if there is one")
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
@@ -57,10 +68,8 @@ def load_model(flags: argparse.Namespace) -> "Model":
 
 def _caption(flags: argparse.Namespace) -> None:
     model = load_model(flags)
-    decoding: dict[str, Any] = {
-        entry.name: value for entry in fields(model.decoding) if (value := getattr(flags, entry.name)) is not None
-    }
-    results = model.stream(walk(flags.files, MEDIA_SUFFIXES), batch_size=flags.batch_size, seed=flags.seed, **decoding)
+    files = walk(flags.files, MEDIA_SUFFIXES if model.network.tower else FEATURE_SUFFIXES)
+    results = model.stream(files, batch_size=flags.batch_size, seed=flags.seed, **decoding_flags(flags))
     done = failed = 0
     for file, result in tqdm(results, unit=" files", disable=None, delay=3, leave=False):
         if isinstance(result, BadSample):

@@ -44,14 +44,14 @@ def _parser() -> Parser:
     vqa.add_argument("annotations", type=Path, help="VQA's annotation file, or a table of questions and answers")
 
     for task in (captions, vqa):
-        task.add_argument("--subset", action="store_true", help="score the results there are, though some are missing")
+        task.add_argument("--subset", action="store_true", help="score the ids that both files have, and name the rest")
         task.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
 
 
 def _captions(options: Namespace) -> None:
     images = read_captions(options.references)
-    predictions = read_caption_results(options.results, {image.id: image.file for image in images})
+    predictions = read_caption_results(options.results, {image.id: image.file for image in images}, options.subset)
     references = {image.id: image.captions for image in _expected(images, predictions.keys(), options)}
     _check_coverage(predictions, references, "images", options)
 
@@ -92,7 +92,7 @@ def _expected(images: Sequence[Captioned], predicted: Collection[Id], options: N
 
 def _vqa(options: Namespace) -> None:
     questions = read_questions(None, options.annotations)
-    predictions = read_answer_results(options.results, [question.id for question in questions])
+    predictions = read_answer_results(options.results, [question.id for question in questions], options.subset)
     truths = {question.id: question for question in questions if question.answers}
     _check_coverage(predictions, truths, "questions", options)
 

@@ -28,12 +28,23 @@ class DataclassParser(jsonargparse.ArgumentParser):
 
 def parse(kind: type[Config], recipe: str, program: str, arguments: list[str]) -> Config:
     early = Parser(prog=program, add_help=False, allow_abbrev=False)
-    for flag in ("--config", "--preset", "--architecture", "--init", "--output", "--local_rank", "--local-rank"):
+    for flag in (
+        "--config",
+        "--preset",
+        "--architecture",
+        "--init",
+        "--objective",
+        "--output",
+        "--local_rank",
+        "--local-rank",
+    ):
         early.add_argument(flag)
     known, _ = early.parse_known_args(arguments)
 
     parser = DataclassParser(prog=program, allow_abbrev=False)
-    parser.add_argument("--config", help=f"a preset ({', '.join(_names(recipe))}) or a YAML file, such as a run's config.yaml")
+    parser.add_argument(
+        "--config", help=f"a preset ({', '.join(_names(recipe))}) or a YAML file, such as a run's config.yaml"
+    )
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # launchers pass it
     parser.add_class_arguments(kind, as_group=False)
     values = parser.get_defaults()
@@ -56,7 +67,10 @@ def _layers(recipe: str, flags: argparse.Namespace, default_output: Path) -> lis
     else:
         preset = preset or "tiny"
         model = _named("models", chosen.get("architecture") or preset, "--architecture")
-    return [{"preset": preset, "model": model}, _named(recipe, preset, "--preset"), file]
+    # An objective may have settings of its own, as self-critical training has a lower rate.
+    for_objective = CONFIGS / recipe / str(chosen.get("objective")) / f"{preset}.yaml"
+    layers = [{"preset": preset, "model": model}, _named(recipe, preset, "--preset")]
+    return [*layers, _yaml(for_objective) if for_objective.is_file() else {}, file]
 
 
 def _starting_settings(init: str, output: Path) -> tuple[dict[str, Any], str]:

@@ -72,6 +72,7 @@ class Batch:
     keys: list[Any]
     texts: list[tuple[Any, ...]]
     seeds: list[int]
+    places: range  # in the pass; empty where the step has nothing left for this rank
     faults: list[str]
     # Counted by the loader, so that the training step need not ask the device.
     pairs: int

@@ -18,6 +18,7 @@ IMAGE_SUFFIXES = frozenset(
 )
 VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".avi", ".webm", ".mkv", ".mov", ".mpg", ".mpeg"})
 MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+FEATURE_SUFFIXES = frozenset({".npy", ".npz"})
 
 _COCO_STEM = re.compile(r"(?:coco_[a-z]+\d{4}_)?(\d{12})")
 
@@ -36,6 +37,12 @@ def stem_of(name: str, suffixes: Collection[str] = MEDIA_SUFFIXES) -> str:
 def fold(name: str) -> str:
     """The name without the differences of letter case and Unicode form that Windows and macOS ignore."""
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def coco_number(name: str) -> int | None:
+    """The id in a file name of COCO's, as of 2014 or of 2017."""
+    found = _COCO_STEM.fullmatch(fold(stem_of(stem_of(name.rpartition("/")[2], FEATURE_SUFFIXES))))
+    return int(found[1]) if found else None
 
 
 def walk(paths: Iterable[Path], suffixes: Collection[str]) -> Iterator[Path]:
@@ -105,7 +112,7 @@ class Folder:
         """Neither `cats/1.png` nor `dogs/1.jpg` stands in for a missing `cats/1.jpg`."""
         if suffix_of(wanted.name) in self.suffixes and suffix_of(wanted.name) != suffix_of(found.name):
             return False
-        if _COCO_STEM.fullmatch(fold(stem_of(wanted.name))):  # COCO's numbers are unique, and its images change folder
+        if coco_number(wanted.name) is not None:  # COCO's numbers are unique, and its images change folder
             return True
         asked, actual = _folders(wanted), _folders(found)
         if len(actual) >= len(asked):
@@ -114,9 +121,8 @@ class Folder:
 
     def _key(self, name: str) -> str:
         """What all spellings of a name have in common: its stem, or COCO's number."""
-        stem = fold(stem_of(stem_of(name, self.suffixes)))  # twice, for x.jpg.npy
-        coco = _COCO_STEM.fullmatch(stem)
-        return str(int(coco[1])) if coco else stem
+        number = coco_number(name)
+        return fold(stem_of(stem_of(name, self.suffixes))) if number is None else str(number)  # twice, for x.jpg.npy
 
     @cached_property
     def _index(self) -> dict[str, list[str]]:

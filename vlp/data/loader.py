@@ -96,8 +96,8 @@ class Loader(Dataset):
         epoch, places = self.schedule.micro_batch(step, self.share.rank * self.accumulation + part, parts)
         try:
             return self._batch(epoch, places, self.drop if self.drop and step < self.drop.until_step else None)
-        except UserError as error:  # raised in a worker, it would arrive wrapped in a traceback
-            return error
+        except (UserError, OSError) as error:  # raised in a worker, it would arrive wrapped in a traceback
+            return UserError(str(error))
 
     def _batch(self, epoch: int, places: range, drop: PatchDrop | None) -> Batch:
         randoms = [generator(self.seed, Purpose.SAMPLE, epoch, place) for place in places or [0]]
@@ -122,6 +122,7 @@ class Loader(Dataset):
             keys=[item.key for item in filled],
             texts=[item.texts for item in filled],
             seeds=[int(random.integers(2**63)) for random in randoms],
+            places=places,
             faults=faults,
             pairs=len(sentences),
             tokens=sum(len(one.tokens) for one in sentences),

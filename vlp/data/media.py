@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
 from PIL import Image
 
-from vlp.data.files import VIDEO_SUFFIXES
+from vlp.data.features import Features, read_features
+from vlp.data.files import FEATURE_SUFFIXES, VIDEO_SUFFIXES
 from vlp.data.images import ImageSource, open_image
 from vlp.data.visual import Visual
 
@@ -30,22 +32,33 @@ class VideoFile(Clip):
 
 
 @dataclass(frozen=True)
-class Stored:
-    """Features in place of pixels, read when they are needed."""
+class Deferred:
+    """Media that is read only when it is needed, which may raise `BadSample`."""
 
-    read: Callable[[], Visual]
+    read: Callable[[], "Present"]
 
 
-Media = ImageSource | Clip | Stored
+Present = ImageSource | Clip | Features | Visual
+Media = Present | Deferred
+
+
+def present(media: Media) -> Present:
+    return media.read() if isinstance(media, Deferred) else media
 
 
 def by_suffix(media: Media) -> Media:
-    """A path becomes a clip if it is named like one."""
-    if isinstance(media, str | PathLike) and Path(media).suffix.lower() in VIDEO_SUFFIXES:
-        return VideoFile(Path(media))
+    """A path becomes a clip or features if it is named like one."""
+    if isinstance(media, str | PathLike):
+        path = Path(media)
+        if path.suffix.lower() in VIDEO_SUFFIXES:
+            return VideoFile(path)
+        if path.suffix.lower() in FEATURE_SUFFIXES:
+            return Deferred(partial(read_features, path))
     return media
 
 
-def pictures(media: ImageSource | Clip, at: Sequence[float], min_side: int | None) -> list[Image.Image]:
-    """A clip's frames at the fractions `at`, or an image alone."""
+def pictures(media: Present, at: Sequence[float], min_side: int | None) -> list[Image.Image]:
+    """A clip's frames at the fractions `at`, an image alone, or nothing for features."""
+    if isinstance(media, Features | Visual):
+        return []
     return media.frames(at, min_side) if isinstance(media, Clip) else [open_image(media, min_side)]

@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import mode
 from typing import NamedTuple
 
 import numpy as np
 
+from vlp.data.samples import Question
 from vlp.data.text import clean
 from vlp.data.tokenizer import Tokenizer
 from vlp.errors import BadSample
 
 NO_TARGET = -1
 BLANKED_SHARE = 0.15
+MAX_ANSWER_TOKENS = 24
 _MAX_CHARACTERS = 5000  # far more than a model reads; spares tokenising a whole page
 
 
@@ -62,3 +65,32 @@ class CaptionWriter:
             elif fate < 0.9:
                 tokens[place] = int(random.integers(len(self.tokenizer)))
         return Sentence(tokens, targets, bidirectional=True)
+
+
+@dataclass(frozen=True)
+class QuestionWriter:
+    """Turns an image's questions into sentences: to classify as a whole, or to go on from with the answer."""
+
+    tokenizer: Tokenizer
+    max_tokens: int
+    written: bool
+
+    def __call__(self, questions: Sequence[Question], random: np.random.Generator) -> list[Sentence]:
+        if not self.written:
+            return [self.to_classify(question.text) for question in questions]
+        return [self._answered(question) for question in questions]
+
+    def prompt(self, question: str) -> list[int]:
+        """The question mark is how the decoder knows that the answer begins, so there is always one."""
+        words = self.tokenizer.encode(clean(question[:_MAX_CHARACTERS]).rstrip("?？ "))
+        return words[: self.max_tokens - 1] + self.tokenizer.encode("?")[-1:]
+
+    def to_classify(self, question: str) -> Sentence:
+        """Asked at its first token, where the answer head reads it."""
+        tokens = [self.tokenizer.specials.start, *self.prompt(question)]
+        return Sentence(tokens, [0] + [NO_TARGET] * (len(tokens) - 1), bidirectional=True)
+
+    def _answered(self, question: Question) -> Sentence:
+        specials, prompt = self.tokenizer.specials, self.prompt(question.text)
+        answer = [*self.tokenizer.encode(mode(question.answers)), specials.end][:MAX_ANSWER_TOKENS]
+        return Sentence([specials.start, *prompt, *answer[:-1]], [NO_TARGET] * len(prompt) + answer)

@@ -2,22 +2,28 @@
 
 import json
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from vlp.data.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from vlp.data.media import Media, VideoFile
+from vlp.data.features import read_features
+from vlp.data.files import FEATURE_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from vlp.data.media import Deferred, Present, VideoFile
 from vlp.data.source import Sample
-from vlp.data.tar import DamagedTar, members
+from vlp.data.tar import DamagedTar, members, read_span
 from vlp.errors import BadSample
 
 MAX_MEMBER_BYTES = 1 << 30
 
-_IMAGE, _CLIP, _TEXT, _JSON = range(4)
-_ROLES = (
-    dict.fromkeys(IMAGE_SUFFIXES, _IMAGE) | dict.fromkeys(VIDEO_SUFFIXES, _CLIP) | {".txt": _TEXT, ".json": _JSON}
-)
+_IMAGE, _CLIP, _FEATURES, _TEXT, _JSON = range(5)
+_ROLES = {
+    **dict.fromkeys(IMAGE_SUFFIXES, _IMAGE),
+    **dict.fromkeys(VIDEO_SUFFIXES, _CLIP),
+    **dict.fromkeys(FEATURE_SUFFIXES, _FEATURES),
+    ".txt": _TEXT,
+    ".json": _JSON,
+}
 
 
 class Shard:
@@ -29,7 +35,7 @@ class Shard:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.damage: str | None = None
-        spans: dict[str, list[int]] = defaultdict(lambda: [0] * 8)  # an offset and a size for each role
+        spans: dict[str, list[int]] = defaultdict(lambda: [0] * 10)  # an offset and a size for each role
         repeats: dict[str, str] = {}
         try:
             for name, offset, size in members(path):
@@ -40,11 +46,11 @@ class Shard:
                 if spans[repeats.get(stem, stem)][2 * role]:  # the key is used again, by a sample of its own
                     repeats[stem] = f"{stem}#{len(spans)}"
                 spans[repeats.get(stem, stem)][2 * role : 2 * role + 2] = offset, size
-        except (DamagedTar, OSError) as error:
+        except DamagedTar as error:
             self.damage = str(error)
         _join_halves(spans)
         self._keys = np.array([key.encode() for key in spans])
-        self._spans = np.array(list(spans.values()), dtype=np.int64).reshape(-1, 4, 2)
+        self._spans = np.array(list(spans.values()), dtype=np.int64).reshape(-1, 5, 2)
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -55,23 +61,25 @@ class Shard:
             raise BadSample(f"{self.path}, sample {number + 1:,}: {reason}")
         key = f"{self.path}:{self._keys[number].decode()}"
         try:
-            image, clip, text, record = self._contents(number)
-            if not image and not clip:
-                raise BadSample("it has no image")
-            media: Media = VideoFile(clip) if clip else image
-            return Sample(key, media, _captions(text, record))
-        except (BadSample, OSError) as error:
-            raise BadSample(f"{key}: {error}") from None
+            captions = _captions(self._member(number, _TEXT), self._member(number, _JSON))
+        except BadSample as fault:
+            raise BadSample(f"{key}: {fault}") from None
+        return Sample(key, Deferred(partial(self._media, number)), captions)
 
-    def _contents(self, number: int) -> list[bytes]:
-        contents = []
-        with self.path.open("rb", buffering=0) as file:
-            for offset, size in self._spans[number].tolist():
-                if size > MAX_MEMBER_BYTES:
-                    raise BadSample(f"a member is larger than {MAX_MEMBER_BYTES:,} bytes")
-                file.seek(offset)
-                contents.append(file.read(size) if size else b"")
-        return contents
+    def _media(self, number: int) -> Present:
+        if clip := self._member(number, _CLIP):
+            return VideoFile(clip)
+        if image := self._member(number, _IMAGE):
+            return image
+        if features := self._member(number, _FEATURES):
+            return read_features(features)
+        raise BadSample("it has no image")
+
+    def _member(self, number: int, role: int) -> bytes:
+        offset, size = self._spans[number, role].tolist()
+        if size > MAX_MEMBER_BYTES:
+            raise BadSample(f"a member is larger than {MAX_MEMBER_BYTES:,} bytes")
+        return read_span(self.path, offset, size) if size else b""
 
 
 def _join_halves(spans: dict[str, list[int]]) -> None:

@@ -10,7 +10,7 @@ from vlp.errors import UserError
 
 
 class ShardSource:
-    """Reads shards in lane order. It holds no images: only the tables of contents of the shards that its lanes are in."""
+    """Reads shards in lane order. It holds no images, only the tables of contents of the shards it is in."""
 
     def __init__(self, shards: list[Counted], batch_size: int, seed: int) -> None:
         self._shards, self._counts = shards, [shard.samples for shard in shards]

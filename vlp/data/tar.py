@@ -46,6 +46,15 @@ def members(path: Path) -> Iterator[Member]:
             raise DamagedTar(f"it has data after an empty header at byte {offset:,}")
 
 
+def read_span(path: Path, offset: int, size: int) -> bytes:
+    """No file stays open, since a reader may be in thousands of shards at once."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.pread(descriptor, size, offset)
+    finally:
+        os.close(descriptor)
+
+
 def _checked_size(header: bytes, offset: int) -> int:
     try:
         stated, size = (int(field.strip(b"\0 ") or b"0", 8) for field in (header[148:156], header[124:136]))

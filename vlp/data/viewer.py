@@ -8,12 +8,14 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from vlp.data.media import Media, Stored, pictures
+from vlp.data.features import Features
+from vlp.data.media import Media, pictures, present
 from vlp.data.visual import Inputs, Pixels, Visual, even_times, whole_boxes
 from vlp.errors import BadSample
 
 # Captions name sides, colours and things at the edge. So crops are mild, and there is no flip or change of hue.
 SMALLEST_CROP = 0.85  # of each side
+MAX_STORED_FRAMES = 32
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,11 @@ class Viewer:
 
     def __call__(self, media: Media, random: np.random.Generator | None = None) -> Inputs:
         """With `random`, the crop and the moments of the frames vary, for training."""
-        if isinstance(media, Stored):
-            return self._checked(media.read())
+        media = present(media)
+        if isinstance(media, Visual):
+            return media
+        if isinstance(media, Features):
+            return self._stored(media)
         if self.feature_width:
             raise BadSample("this model takes stored features, not pixels")
         at = np.array(even_times(self.frames))
@@ -46,10 +51,18 @@ class Viewer:
             return Visual(torch.zeros(1, 1, self.feature_width), whole_boxes(1, 1))
         return Pixels(torch.zeros(1, self.frames, self.size, self.size, 3, dtype=torch.uint8))
 
-    def _checked(self, visual: Visual) -> Visual:
-        if self.feature_width and (width := visual.features.shape[-1]) != self.feature_width:
-            raise BadSample(f"its features have width {width}, but the model takes {self.feature_width}")
-        return visual
+    def _stored(self, features: Features) -> Visual:
+        """To a model of clips, rows with no boxes are frames."""
+        values = torch.tensor(features.values)[None]
+        if values.shape[2] != self.feature_width:
+            takes = f"features of width {self.feature_width}" if self.feature_width else "pixels"
+            raise BadSample(f"these features have width {values.shape[2]}, but the model takes {takes}")
+        if features.boxes is not None:
+            return Visual(values, torch.tensor(features.boxes)[None])
+        if self.frames == 1:
+            return Visual(values, whole_boxes(1, values.shape[1]))
+        times = torch.tensor(even_times(min(values.shape[1], MAX_STORED_FRAMES)))
+        return Visual(values[:, (times * values.shape[1]).long()], whole_boxes(1, len(times)), times[None])
 
     def _fit(self, image: Image.Image, crop: tuple[float, ...]) -> Tensor:
         pixels = torch.from_numpy(np.array(image))  # [height, width, 3]

@@ -30,11 +30,11 @@ def join(inputs: Sequence[Inputs]) -> Inputs:
         return Pixels(torch.cat([one.expand(-1, frames, -1, -1, -1) for one in pixels]))
     visuals = [one for one in inputs if isinstance(one, Visual)]
     parts = torch.tensor([one.features.shape[1] for one in visuals])
-    times = [one.times for one in visuals if one.times is not None]
+    times = [torch.full(one.boxes.shape[:2], 0.5) if one.times is None else one.times for one in visuals]
     return Visual(
         features=_padded([one.features for one in visuals]),
         boxes=_padded([one.boxes for one in visuals]),
-        times=_padded(times) if times else None,
+        times=_padded(times) if any(one.times is not None for one in visuals) else None,
         valid=None if parts.min() == parts.max() else torch.arange(int(parts.max())) < parts[:, None],
     )
 

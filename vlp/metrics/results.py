@@ -1,6 +1,7 @@
 """Reads any system's results file, and finds the image or question that each result is about."""
 
 import json
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
@@ -8,17 +9,22 @@ from typing import Any
 
 from vlp.errors import UserError, some
 
+log = logging.getLogger(__name__)
+
 Id = int | str
 
 
-def read_caption_results(path: Path, files: Mapping[Id, str]) -> dict[Id, str]:
-    """Captions by image. `files` has the id and file of every image in the references."""
-    return _identified(path, _read(path, ("image_id", "video_id", "file"), "caption"), _Names(files))
+def read_caption_results(path: Path, files: Mapping[Id, str], subset: bool = False) -> dict[Id, str]:
+    """Captions by image. `files` has the id and file of every image in the references.
+
+    With `subset`, results for other images are named and left out, not refused.
+    """
+    return _identified(path, _read(path, ("image_id", "video_id", "file"), "caption"), _Names(files), subset)
 
 
-def read_answer_results(path: Path, ids: Sequence[Id]) -> dict[Id, str]:
+def read_answer_results(path: Path, ids: Sequence[Id], subset: bool = False) -> dict[Id, str]:
     """Answers by question. `ids` has every question in the annotations."""
-    return _identified(path, _read(path, ("question_id",), "answer"), _Names(dict.fromkeys(ids, "")))
+    return _identified(path, _read(path, ("question_id",), "answer"), _Names(dict.fromkeys(ids, "")), subset)
 
 
 class _Names:
@@ -49,7 +55,7 @@ def _endings(file: str) -> Iterator[str]:
     yield path.stem
 
 
-def _identified(path: Path, results: Sequence[tuple[str, str]], names: _Names) -> dict[Id, str]:
+def _identified(path: Path, results: Sequence[tuple[str, str]], names: _Names, subset: bool) -> dict[Id, str]:
     found, unknown = [], []
     for name, text in results:
         if (id_ := names.find(name)) is None:
@@ -57,7 +63,10 @@ def _identified(path: Path, results: Sequence[tuple[str, str]], names: _Names) -
         else:
             found.append((id_, text))
     if unknown:
-        raise UserError(f"{path} has ids unknown to the references: {some(unknown)}; check that the two files match")
+        fault = f"{path} has ids unknown to the references: {some(unknown)}"
+        if not (subset and found):
+            raise UserError(f"{fault}; check that the two files match, or pass --subset to score the rest")
+        log.warning("%s; they are left out", fault)
     if repeated := [id_ for id_, count in Counter(id_ for id_, _ in found).items() if count > 1]:
         raise UserError(f"{path} has repeated ids: {some(repeated)}; keep one result for each")
     return dict(found)

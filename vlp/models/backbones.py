@@ -1,11 +1,11 @@
 """timm's models, made to look alike."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import timm
 import torch
-from timm.layers import GroupNorm, QuickGELU, resample_abs_pos_embed
+from timm.layers import QuickGELU, resample_abs_pos_embed
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -77,7 +77,7 @@ def resized(source: Any, old: ModelConfig, new: ModelConfig) -> nn.Module:
 
 
 class _QuickGeluMlp(timm.layers.Mlp):
-    """CLIP's x·σ(1.702x) is SiLU between two scalings. Done on the narrow side, they leave one pass over the wide one."""
+    """CLIP's x·σ(1.702x) is SiLU between two scalings. Scaling the narrow side leaves one pass over the wide one."""
 
     def forward(self, x: Tensor) -> Tensor:
         wide = nn.functional.silu(linear(x * 1.702, self.fc1.weight, self.fc1.bias * 1.702))
@@ -85,23 +85,22 @@ class _QuickGeluMlp(timm.layers.Mlp):
 
 
 class _TinyTower(nn.Module):
-    """Four convolutions. From scratch they learn simple scenes in seconds, where a ViT needs many minutes."""
+    """Two wide convolutions and a maximum. From scratch they learn simple scenes in a minute."""
 
-    def __init__(self, widths: tuple[int, ...] = (32, 64, 128)) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        first, second, third = widths
-        self.pretrained_cfg = {"mean": (0.5, 0.5, 0.5), "std": (0.5, 0.5, 0.5)}
-        self.layers = nn.Sequential(
-            *(nn.Conv2d(3, first, 4, stride=2, padding=1), GroupNorm(first, 8), nn.ReLU()),
-            *(nn.Conv2d(first, second, 3, stride=2, padding=1), GroupNorm(second, 8), nn.ReLU()),
-            *(nn.Conv2d(second, third, 3, stride=2, padding=1), GroupNorm(third, 8), nn.ReLU()),
-        )
+        self.pretrained_cfg = {"mean": (0.1, 0.1, 0.1), "std": (0.3, 0.3, 0.3)}
+        edges, figures = nn.Conv2d(3, 32, 8, stride=4, padding=2), nn.Conv2d(32, 96, 5, padding=2)
+        for convolution in (edges, figures):
+            nn.init.kaiming_normal_(convolution.weight)
+            nn.init.zeros_(cast(Tensor, convolution.bias))
+        self.layers = nn.Sequential(edges, nn.ReLU(), figures, nn.MaxPool2d(4), nn.ReLU())
 
     def forward_features(self, images: Tensor) -> Tensor:
         return self.layers(images)
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
-        pass
+        """Its activations are too small to be worth recomputing."""
 
 
 @timm.models.register_model

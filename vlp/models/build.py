@@ -53,7 +53,7 @@ def adapted(source: Unified, config: ModelConfig, feature_width: int | None = No
     backbone = None
     if not feature_width:
         if not (source.tower and old.tower):
-            raise UserError("the starting model takes stored features; name them with --data.features")
+            raise UserError("the starting model takes stored features; give a folder or table of those, not of images")
         backbone = backbones.resized(source.tower.backbone, old.config, config)
         measured = backbones.measure(backbone, config)
         resize_to = old.resize_to and old.resize_to * config.image_size // old.config.image_size

@@ -44,8 +44,10 @@ class ModelConfig:
     max_tokens: int = 64
 
     def __post_init__(self) -> None:
-        at_least(1, "model", self, "image_size", "pool", "frames", "clip_pool", "width", "depth", "heads", "max_tokens")
-        within(0, 0.9, "model", self, "dropout")
+        at_least(
+            1, "--model.", self, "image_size", "pool", "frames", "clip_pool", "width", "depth", "heads", "max_tokens"
+        )
+        within(0, 0.9, "--model.", self, "dropout")
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class Blueprint:
     stack: StackShape
     tower: TowerShape | None  # None for a model that takes stored features
     visual_width: int
+    limited_words: int = 0  # how many words the head can write; 0 is all
     answers: int = 0  # the classes of the answer head
     git: bool = False  # GIT's head is untied and has no transform
     resize_to: int | None = None  # GIT resizes the shorter side to this and takes the middle

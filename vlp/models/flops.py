@@ -14,7 +14,8 @@ def training_flops(network: Unified, batch: Batch) -> float:
     last_layer_and_projector = 2 * shape.width * (2 * shape.width + network.blueprint.visual_width)
     image = parts * ((shape.depth - 1) * (block + attention * parts) + last_layer_and_projector)
     word = shape.depth * (block + attention * (parts + batch.tokens / max(1, batch.pairs)))
-    target = 2 * shape.width * (shape.vocabulary + shape.width * (not network.blueprint.git))
+    classes = network.blueprint.answers or network.blueprint.limited_words or shape.vocabulary
+    target = 2 * shape.width * (classes + shape.width * (not network.blueprint.git))
     return images * tower + 3 * (images * image + batch.tokens * word + batch.targets * target)
 
 

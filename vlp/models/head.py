@@ -1,5 +1,6 @@
 """From the stack's output to words."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,31 +8,51 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from vlp.data.sentences import NO_TARGET
-from vlp.models.config import StackShape
+from vlp.models.config import Blueprint
 from vlp.models.linear import Linear, linear, weight_gradient
 
 
 class WordHead(nn.Module):
-    """BERT's head, a transform and then the word embeddings again; or GIT's, a plain matrix of its own."""
+    """BERT's head, a transform and then the word embeddings again; or GIT's, a plain matrix of its own.
 
-    def __init__(self, shape: StackShape, git: bool) -> None:
+    It can be limited to the `words` that training holds. In a small model the rest take a third of the arithmetic.
+    """
+
+    words: Tensor | None
+
+    def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
+        shape, git, limit = blueprint.stack, blueprint.git, blueprint.limited_words
         transform = (Linear(shape.width, shape.width), nn.GELU(), nn.LayerNorm(shape.width, shape.norm_eps))
         self.transform = nn.Identity() if git else nn.Sequential(*transform)
         self.weight = nn.Parameter(torch.zeros(shape.vocabulary, shape.width)) if git else None
         self.bias = nn.Parameter(torch.zeros(shape.vocabulary))
+        self.register_buffer("words", torch.zeros(limit, dtype=torch.long) if limit else None)  # ascending
 
     def logits(self, hidden: Tensor, embeddings: Tensor) -> Tensor:
-        return linear(self.transform(hidden), embeddings if self.weight is None else self.weight, self.bias)
+        logits = linear(self.transform(hidden), *self._matrix(embeddings))
+        if self.words is None:
+            return logits
+        return logits.new_full((*logits.shape[:-1], len(self.bias)), -math.inf).index_copy_(-1, self.words, logits)
 
     def losses(self, hidden: Tensor, embeddings: Tensor, targets: Tensor, smoothing: float) -> Tensor:
-        """The fp32 cross-entropy of each target; 0 where there is none."""
-        hidden, weight = self.transform(hidden), embeddings if self.weight is None else self.weight
-        device = hidden.device.type
+        """The fp32 cross-entropy of each target; 0 where there is none, or none that the head can write."""
+        if self.words is None:
+            rows, counted = targets.clamp(min=0), targets != NO_TARGET
+        else:
+            rows = torch.searchsorted(self.words, targets).clamp(max=len(self.words) - 1)
+            counted = self.words[rows] == targets
+        hidden, device = self.transform(hidden), hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
         with torch.autocast(device, enabled=False):
-            inputs = (tensor.to(dtype) for tensor in (hidden, weight, self.bias))
-            return _CrossEntropy.apply(*inputs, targets.clamp(min=0), smoothing) * (targets != NO_TARGET)
+            inputs = (tensor.to(dtype) for tensor in (hidden, *self._matrix(embeddings)))
+            return _CrossEntropy.apply(*inputs, rows, smoothing) * counted
+
+    def _matrix(self, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+        weight = embeddings if self.weight is None else self.weight
+        if self.words is None:
+            return weight, self.bias
+        return weight.index_select(0, self.words), self.bias.index_select(0, self.words)
 
 
 class _CrossEntropy(torch.autograd.Function):

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding, gelu, scaled_dot_product_attention
+from torch.nn.functional import embedding, gelu
 from torch.utils.checkpoint import checkpoint
 
 from vlp.data.batch import Text
+from vlp.models.attention import attend
 from vlp.models.cache import Cache, Prefix
 from vlp.models.config import StackShape
 from vlp.models.dropout import Dropout
@@ -32,7 +33,7 @@ class Layer(nn.Module):
 
     def read_image(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         query, key, value = self._heads(self.qkv(x))
-        return self._finish(x, _attend(query, key, value, mask)), key, value
+        return self._finish(x, attend(query, key, value, mask)), key, value
 
     def keys_and_values(self, x: Tensor) -> tuple[Tensor, ...]:
         return self._heads(linear(x, self.qkv.weight[self.width :], self.qkv.bias[self.width :]))
@@ -41,14 +42,14 @@ class Layer(nn.Module):
         """`x` is [packed, width]."""
         in_rows = self.qkv(x).index_select(0, text.rows.flatten()).unflatten(0, text.rows.shape)
         query, key, value = self._heads(in_rows)
-        attended = _attend(query, torch.cat([image_key, key], 2), torch.cat([image_value, value], 2), mask)
+        attended = attend(query, torch.cat([image_key, key], 2), torch.cat([image_value, value], 2), mask)
         return self._finish(x, attended.flatten(0, 1).index_select(0, text.places))
 
     def read_next(self, x: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         """`x` is [images, beams, width]. Its keys and values are written to the end of `keys` and `values`."""
         beams = x.shape[1]
         query, keys[:, :, -beams:], values[:, :, -beams:] = self._heads(self.qkv(x))
-        return self._finish(x, _attend(query, keys, values, mask))
+        return self._finish(x, attend(query, keys, values, mask))
 
     def _heads(self, projected: Tensor) -> tuple[Tensor, ...]:
         """[batch, length, n × width] gives n of [batch, heads, length, width / heads]."""
@@ -58,10 +59,6 @@ class Layer(nn.Module):
     def _finish(self, x: Tensor, attended: Tensor) -> Tensor:
         x = self.attention_norm(x + self.dropout(self.out(attended)))
         return self.output_norm(x + self.dropout(self.down(gelu(self.up(x)))))
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    return scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2)
 
 
 class Stack(nn.Module):

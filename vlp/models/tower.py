@@ -12,6 +12,7 @@ from torch.nn.functional import avg_pool2d
 
 from vlp.data.visual import Pixels, Visual, even_times, whole_boxes
 from vlp.models import backbones
+from vlp.models.attention import fused_is_faster
 from vlp.models.config import ModelConfig, TowerShape
 
 
@@ -26,6 +27,7 @@ class Tower(nn.Module):
         super().__init__()
         self.backbone: Any = backbone.requires_grad_(not config.freeze_tower)
         self.shape, self.config, self.frozen = shape, config, config.freeze_tower
+        self._attentions: list[Any] = [module for module in backbone.modules() if getattr(module, "fused_attn", False)]
 
     def pool(self, frames: int) -> int:
         return min(self.shape.side, self.config.pool * (self.config.clip_pool if frames > 1 else 1))
@@ -50,6 +52,8 @@ class Tower(nn.Module):
         images = self._normalised(pixels.values.flatten(0, 1))
         cells = None if pixels.cells is None else pixels.cells.repeat_interleave(frames, dim=0)
         pool = self.pool(frames)
+        for attention in self._attentions:
+            attention.fused_attn = fused_is_faster(images)
         if cells is not None and self.skips_patches(frames):
             features = self._kept(images, cells, pool)
         else:

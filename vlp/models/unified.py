@@ -1,5 +1,7 @@
 """The unified encoder-decoder."""
 
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import cast
 
 import torch
@@ -30,7 +32,7 @@ class Unified(Captioner):
         config, shape = blueprint.config, blueprint.stack
         self.projector = Projector(blueprint)
         self.stack = Stack(shape, config.dropout)
-        self.head = WordHead(shape, blueprint.git)
+        self.head = WordHead(blueprint)
         self.answer_head = _answer_head(shape.width, blueprint.answers) if blueprint.answers else None
         self.tower = Tower(backbone, blueprint.tower, config) if backbone and blueprint.tower else None
 
@@ -55,6 +57,22 @@ class Unified(Captioner):
 
     def _prefix(self, visual: Visual) -> Prefix:
         return self.stack.read_image(self.projector(visual), visual.valid)
+
+    def limit_words(self, words: Iterable[int] | None) -> None:
+        """Write only these tokens from now on, or with None any."""
+        self.head.words = None if words is None else torch.tensor(sorted(words))
+        self.blueprint = replace(self.blueprint, limited_words=0 if self.head.words is None else len(self.head.words))
+
+    def new_answer_head(self, log_priors: Sequence[float]) -> None:
+        self.blueprint = replace(self.blueprint, answers=len(log_priors))
+        self.answer_head = _answer_head(self.blueprint.stack.width, len(log_priors)) if log_priors else None
+        if self.answer_head:
+            self.answer_head[-1].bias = nn.Parameter(torch.tensor(log_priors))
+
+    def answer_logits(self, visual: Visual, text: Text) -> Tensor:
+        """fp32 [targets, answers], for questions that are asked at their first token."""
+        assert self.answer_head is not None
+        return self.answer_head(self.read(visual, text)).float()
 
     def recompute_activations(self) -> None:
         """Keep only each block's input for the backward pass: a third more arithmetic, and far less memory."""

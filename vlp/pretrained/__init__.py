@@ -1,6 +1,7 @@
-"""A model as users hold it: loading, saving and captioning."""
+"""A model as users hold it: loading, saving, captioning and answering."""
 
+from vlp.pretrained.answering import Answer
 from vlp.pretrained.model import Caption, Model
 from vlp.pretrained.store import load
 
-__all__ = ["Caption", "Model", "load"]
+__all__ = ["Answer", "Caption", "Model", "load"]

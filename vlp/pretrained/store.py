@@ -67,7 +67,9 @@ def read_model(folder: Path) -> Model:
             decoding = Decoding(**record["decoding"])
     except SafetensorError as error:
         raise UserError(f"the weights in {folder} are damaged ({error}); copy them again") from None
-    return Model(stored_network(blueprint, weights, str(folder)), tokenizer, decoding, preset)
+    return Model(
+        stored_network(blueprint, weights, str(folder)), tokenizer, decoding, preset, record.get("answers", [])
+    )
 
 
 def read_blueprint(folder: Path) -> tuple[Blueprint, str]:
@@ -96,6 +98,7 @@ def model_files(model: Model) -> dict[str, bytes]:
         "blueprint": asdict(model.network.blueprint),
         "specials": asdict(model.tokenizer.specials),
         "decoding": asdict(model.decoding),
+        "answers": model.answers,
     }
     return {"tokenizer.json": model.tokenizer.serialized.encode(), "config.json": json.dumps(record, indent=1).encode()}
 

@@ -1,20 +1,69 @@
 """Running a model over held-out data."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
 
 from vlp.data.batch import Batch
-from vlp.data.loader import Loader
-from vlp.data.source import Source
+from vlp.data.loader import Loader, Share
+from vlp.data.source import ListSource, Sample, Source
 from vlp.errors import BadSample, UserError
 from vlp.objectives.objective import Objective
 from vlp.pretrained import Model
-from vlp.recipes.results import thumbnails
-from vlp.report import Example
+from vlp.recipes.recipe import evaluation_loader
 from vlp.train.world import World
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Marked(NamedTuple):
+    """One prediction beside the truth."""
+
+    place: int  # of its sample
+    record: dict[str, Any]  # as the benchmark's server wants it
+    prediction: str
+    references: Sequence[str]
+    score: float | None
+    question: str | None = None
+
+
+class Outcome(NamedTuple):
+    marked: list[Marked]
+    scores: dict[str, float]  # empty for a test set whose truth is not published
+    intervals: dict[str, tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Sitting:
+    """A model about to be examined on all ranks. A `final` one gets the measures that are too slow for every pass."""
+
+    model: Model
+    world: World
+    share: Share
+    final: bool = False
+
+    @torch.no_grad()
+    def predict(self, samples: Sequence[Sample], predict: Callable[[Batch], Sequence[T]]) -> dict[int, T]:
+        """A prediction for each readable sample, by its place. Each is made once, and every rank gets all."""
+        mine = [
+            (place, prediction)
+            for batch in batches(evaluation_loader(ListSource(samples), self.model, self.share), self.world)
+            if any(key is not None for key in batch.keys)
+            for place, key, prediction in zip(batch.places, batch.keys, predict(batch), strict=True)
+            if key is not None
+        ]
+        if not (predictions := dict(sorted(self.world.gather(mine), key=lambda pair: pair[0]))):
+            raise UserError("none of the samples to evaluate on can be read; the log names each one")
+        return predictions
+
+
+Examiner = Callable[[Sitting, Sequence[Sample]], Outcome]
 
 
 def batches(loader: Loader, world: World) -> Iterator[Batch]:
@@ -36,7 +85,7 @@ def mean_loss(objective: Objective, loader: Loader, world: World) -> float:
     return totals["loss"] / totals["count"]
 
 
-def sample_captions(model: Model, source: Source, count: int) -> list[Example]:
+def sample_captions(model: Model, source: Source, count: int) -> list[tuple[Sample, str]]:
     """What the model says of a source's first few samples."""
     samples = []
     for place in range(min(count, len(source))):
@@ -44,8 +93,5 @@ def sample_captions(model: Model, source: Source, count: int) -> list[Example]:
             samples.append(source.read(0, place))
     model.network.eval()
     captions = (caption for _, caption in model.stream(sample.media for sample in samples))
-    return [
-        Example(str(sample.key), thumbnails(sample.media), caption.text, sample.texts)
-        for sample, caption in zip(samples, captions, strict=True)
-        if sample.texts and not isinstance(caption, BadSample)
-    ]
+    pairs = zip(samples, captions, strict=True)
+    return [(sample, caption.text) for sample, caption in pairs if sample.texts and not isinstance(caption, BadSample)]

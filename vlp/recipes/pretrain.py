@@ -16,7 +16,7 @@ from vlp.objectives.words import WordPrediction
 from vlp.pretrained import Model
 from vlp.recipes.evaluation import mean_loss, sample_captions
 from vlp.recipes.recipe import DataConfig, RecipeConfig, begin, evaluation_loader, starting_model, training_loader
-from vlp.recipes.results import report
+from vlp.recipes.results import write_unscored
 from vlp.settings import at_least, free, within
 from vlp.train.deepspeed_engine import DeepSpeedEngine
 from vlp.train.journal import Figures
@@ -47,7 +47,7 @@ class ShardsConfig(DataConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        at_least(1, "data", self, "val_samples", "captions_per_image")
+        at_least(1, "--data.", self, "val_samples", "captions_per_image")
 
 
 @dataclass
@@ -59,14 +59,14 @@ class PretrainConfig(RecipeConfig):
         patch_drop: The share of each image's pooling cells that is dropped, until the last tenth of the run.
     """
 
-    output: Path = free(Path("runs/pretrain"))  # noqa: RUF009
+    output: Path = free(Path("runs/pretrain"))
     data: ShardsConfig = field(default_factory=ShardsConfig)
     bidirectional_share: float = 0.25
     patch_drop: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        within(0, 1, "", self, "bidirectional_share", "patch_drop")
+        within(0, 1, "--", self, "bidirectional_share", "patch_drop")
 
 
 def run(config: PretrainConfig) -> None:
@@ -76,17 +76,19 @@ def run(config: PretrainConfig) -> None:
         if run.finished:
             return
         model = starting_model(config, run)
+        model.forget_answers()
+        model.network.limit_words(None)
         objective = WordPrediction(model.network)
         writer = CaptionWriter(model.tokenizer, config.model.max_tokens, config.data.captions_per_image)
         mixed = replace(writer, bidirectional_share=config.bidirectional_share)
         loader = training_loader(train, mixed, model, config, world)
         loader.drop = _patch_drop(config, model, config.train.total_steps(loader.schedule.steps_per_epoch))
-        held_out = evaluation_loader(val, writer, model, loader.share) if val else None
+        held_out = evaluation_loader(val, model, loader.share, writer) if val else None
         validate = partial(_validate, model, objective, held_out, world) if held_out else None
         fit(Task(model, objective, loader, validate), config.train, run, DeepSpeedEngine)
         if world.leads:
-            gallery = {"Held-out pictures" if val else "Training pictures": sample_captions(model, val or train, 12)}
-            report(run.folder, "Pretraining", facts, gallery)
+            heading = "Held-out pictures" if val else "Training pictures"
+            write_unscored(run.folder, "Pretraining", facts, heading, sample_captions(model, val or train, 12))
         run.finish()
         log.info("The model is in %s", run.folder / "model")
 
@@ -114,6 +116,6 @@ def _patch_drop(config: PretrainConfig, model: Model, steps: int) -> PatchDrop |
 
 def _validate(model: Model, objective: WordPrediction, loader: Loader, world: World) -> Figures:
     if world.leads:
-        for example in sample_captions(model, loader.source, 3):
-            log.info("  wrote: %s\n  truth: %s", example.prediction, example.references[0])
+        for sample, caption in sample_captions(model, loader.source, 3):
+            log.info("  wrote: %s\n  truth: %s", caption, sample.texts[0])
     return {"loss": mean_loss(objective, loader, world)}

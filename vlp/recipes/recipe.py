@@ -1,7 +1,7 @@
 """What every recipe has: its settings, its starting model and its loaders."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -35,8 +35,8 @@ class DataConfig:
     scenes: int = 4000
 
     def __post_init__(self) -> None:
-        at_least(0, "data", self, "workers")
-        at_least(1, "data", self, "scenes")
+        at_least(0, "--data.", self, "workers")
+        at_least(1, "--data.", self, "scenes")
 
 
 @dataclass
@@ -54,7 +54,7 @@ class RecipeConfig:
     preset: str = "tiny"
     architecture: str | None = None
     init: Path | None = None
-    output: Path = free(Path("runs/run"))  # noqa: RUF009
+    output: Path = free(Path("runs/run"))
     seed: int = 0
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -68,6 +68,8 @@ class RecipeConfig:
 
 def begin(config: RecipeConfig, data: object | None, data_flag: str) -> tuple[World, dict[str, str]]:
     """Join the other ranks and say what this run is. `data` is None where the user named none."""
+    if data is None and (stray := [name for name, value in vars(config.data).items() if _is_stray(name, value)]):
+        raise UserError(f"--data.{stray[0]} needs {data_flag} too")
     if data is None and config.preset != "tiny":
         raise UserError(f"the {config.preset} preset needs {data_flag}; only tiny trains on the built-in shapes")
     world = World.join(config.train.threads)
@@ -83,6 +85,11 @@ def begin(config: RecipeConfig, data: object | None, data_flag: str) -> tuple[Wo
     return world, facts
 
 
+def _is_stray(name: str, value: object) -> bool:
+    """A file that is named with no training data would be ignored for the built-in shapes."""
+    return isinstance(value, Path | str) and name != "cache"
+
+
 def starting_model(config: RecipeConfig, run: Run, feature_width: int | None = None) -> Model:
     """The run's checkpoint if it has one, which needs no download; else `--init`; else a new model."""
     if run.checkpoint:
@@ -92,12 +99,13 @@ def starting_model(config: RecipeConfig, run: Run, feature_width: int | None = N
         torch.manual_seed(config.seed)
         if config.init:
             source = read_model(locate(config.init))
-            network, tokenizer = adapted(source.network, config.model, feature_width), source.tokenizer
+            network = adapted(source.network, config.model, feature_width)
+            model = replace(source, network=network, decoding=config.decoding, preset=config.preset)
         else:
-            network, tokenizer = new_network(config.model, feature_width)
-        if config.decoding.max_length > (positions := network.blueprint.stack.positions):
+            model = Model(*new_network(config.model, feature_width), config.decoding, config.preset)
+        if config.decoding.max_length > (positions := model.network.blueprint.stack.positions):
             raise UserError(f"--decoding.max_length must be at most {positions}, the positions that the stack has")
-        return Model(network, tokenizer, config.decoding, config.preset)
+        return model
 
     return run.world.leader_first(build)
 
@@ -108,7 +116,7 @@ def training_loader(source: Source, writer: Writer, model: Model, config: Recipe
     return Loader(source, model.viewer, writer, unknown, config.train.batch_size, share, config.seed, augment=True)
 
 
-def evaluation_loader(source: Source, writer: Writer, model: Model, share: Share) -> Loader:
+def evaluation_loader(source: Source, model: Model, share: Share, writer: Writer = lambda texts, random: []) -> Loader:
     """Whole pictures and every patch, each sample on exactly one rank."""
     batch_size = share.micro_batch_size * share.ranks
     return Loader(source, model.viewer, writer, model.tokenizer.specials.unknown, batch_size, share)

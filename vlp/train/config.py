@@ -64,12 +64,12 @@ class TrainConfig:
     wandb: str | None = free(None)
 
     def __post_init__(self) -> None:
-        at_least(1, "train", self, "steps", "batch_size", "micro_batch_size", "threads")
-        at_least(1, "train", self, "save_every", "keep_checkpoints", "log_every", "eval_every")
-        at_least(1e-6, "train", self, "epochs", "max_grad_norm")
-        at_least(0, "train", self, "learning_rate", "tower_rate", "weight_decay")
-        within(0, 1, "train", self, "warmup", "max_bad_share")
-        within(0, 0.99999, "train", self, "beta2")
+        at_least(1, "--train.", self, "steps", "batch_size", "micro_batch_size", "threads")
+        at_least(1, "--train.", self, "save_every", "keep_checkpoints", "log_every", "eval_every")
+        at_least(1e-6, "--train.", self, "epochs", "max_grad_norm")
+        at_least(0, "--train.", self, "learning_rate", "tower_rate", "weight_decay")
+        within(0, 1, "--train.", self, "warmup", "max_bad_share")
+        within(0, 0.99999, "--train.", self, "beta2")
         if self.precision == "auto":
             self.precision = "bf16" if _has_bf16() else "fp32"
         for name in ("tensorboard", "wandb"):

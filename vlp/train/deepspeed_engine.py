@@ -1,6 +1,7 @@
 """Pretraining's engine: DeepSpeed with ZeRO 1 or 2."""
 
 import atexit
+import io
 import logging
 import os
 import sys
@@ -17,10 +18,6 @@ from vlp.train.engine import Engine
 from vlp.train.optimizer import adamw, start_at
 from vlp.train.world import World
 
-with redirect_stdout(sys.stderr):  # where DeepSpeed's logger then writes
-    import deepspeed
-    from deepspeed import utils as zero
-
 _BUCKET = 25_000_000  # elements; DeepSpeed's own 500 million would hold 2 GB, and wait for the whole backward pass
 
 
@@ -29,15 +26,17 @@ class DeepSpeedEngine(Engine):
 
     def __init__(self, objective: Objective, config: TrainConfig, world: World, updates: int = 0) -> None:
         super().__init__(objective, config, world)
-        _prepare_deepspeed(world)
+        deepspeed = _started_deepspeed(world)
+        self._zero = deepspeed.utils
         exact = {name: parameter.data for name, parameter in self.trained.items()}
         self.optimizer = adamw(objective.network, config)
-        self._engine, *_ = deepspeed.initialize(
-            model=objective, optimizer=self.optimizer, config=_settings(config, world), dist_init_required=False
-        )
+        with redirect_stdout(io.StringIO()):  # it prints its memory use, unasked
+            self._engine, *_ = deepspeed.initialize(
+                model=objective, optimizer=self.optimizer, config=_settings(config, world), dist_init_required=False
+            )
         # DeepSpeed takes its fp32 weights from the ones that it has already rounded.
         for name, parameter in self.trained.items():
-            zero.safe_set_full_fp32_param(parameter, exact.pop(name).to(world.device))
+            self._zero.safe_set_full_fp32_param(parameter, exact.pop(name).to(world.device))
         start_at(self.optimizer, updates)
         self._engine.optimizer._relink_hp_params_optimizer_state()
 
@@ -53,15 +52,20 @@ class DeepSpeedEngine(Engine):
 
     def _whole(self, parameter: nn.Parameter, moment: str | None) -> Tensor:
         if moment is None:
-            return zero.safe_get_full_fp32_param(parameter)
-        return zero.safe_get_full_optimizer_state(parameter, moment)
+            return self._zero.safe_get_full_fp32_param(parameter)
+        return self._zero.safe_get_full_optimizer_state(parameter, moment)
 
     def _set_moment(self, parameter: nn.Parameter, moment: str, value: Tensor) -> None:
-        zero.safe_set_full_optimizer_state(parameter, value, moment)
+        self._zero.safe_set_full_optimizer_state(parameter, value, moment)
 
 
-def _prepare_deepspeed(world: World) -> None:
-    zero.logger.setLevel(logging.ERROR)
+def _started_deepspeed(world: World) -> Any:
+    """Imported only now, so that a wrong flag or a missing shard is reported seconds sooner."""
+    os.environ["DS_ACCELERATOR"] = world.device.type
+    with redirect_stdout(sys.stderr):  # where its logger then writes
+        import deepspeed
+
+    deepspeed.utils.logger.setLevel(logging.ERROR)
     # On a CPU it would first spend a minute and a half compiling this, and it needs a compiler. Plain gloo serves.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     backend = "nccl" if world.device.type == "cuda" else "gloo"
@@ -70,6 +74,7 @@ def _prepare_deepspeed(world: World) -> None:
         atexit.register(distributed.destroy_process_group)
     os.environ.setdefault("LOCAL_RANK", "0")
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False, dist_init_required=False)
+    return deepspeed
 
 
 def _settings(config: TrainConfig, world: World) -> dict[str, Any]:

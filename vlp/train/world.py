@@ -21,7 +21,7 @@ class World:
     rank: int = 0
     size: int = 1
     cores: int = 1  # this rank's share of its node
-    device: torch.device = torch.device("cpu")  # noqa: RUF009
+    device: torch.device = torch.device("cpu")
     hosts: Any = None  # a gloo group: agreeing through it never waits for a GPU
 
     @classmethod

@@ -9,6 +9,7 @@ from vlp.data.media import Media
 from vlp.data.shapes.language import captions, named_things
 from vlp.data.shapes.scene import Scene, random_scene
 from vlp.data.source import Sample
+from vlp.data.splits import Splits
 
 Maker = Callable[[Random, str], tuple[Media, tuple[Any, ...]]]
 
@@ -30,6 +31,15 @@ class Shapes(Sequence[Sample]):
     def __getitem__(self, number: Any) -> Any:
         key = f"{self.split}-{range(self.size)[number]}"
         return Sample(key, *self.make(Random(key), key))
+
+
+def shapes_splits(scenes: int, make: Maker) -> Splits:
+    held_out = min(200, max(8, scenes // 4))
+    return {
+        "train": Shapes("train", scenes, make),
+        "val": Shapes("val", held_out, make),
+        "test": Shapes("test", held_out, make),
+    }
 
 
 def scene_of(key: str) -> Scene:

@@ -9,14 +9,14 @@ from PIL import Image, ImageDraw
 
 SIDE = 128  # pixels
 COLOURS = {
-    "red": (220, 40, 40),
-    "green": (40, 170, 60),
-    "blue": (40, 90, 230),
-    "yellow": (240, 210, 30),
-    "purple": (150, 60, 190),
-    "black": (30, 30, 30),
+    "red": (235, 60, 60),
+    "green": (60, 200, 80),
+    "blue": (70, 120, 250),
+    "yellow": (245, 220, 50),
+    "purple": (190, 80, 230),
+    "white": (240, 240, 240),
 }
-RADII = {"small": 0.105, "large": 0.15}  # as shares of the side, like all lengths here
+RADII = {"small": 0.11, "large": 0.16}  # as shares of the side, like all lengths here
 
 
 def _ring(radii: Sequence[float]) -> list[tuple[float, float]]:
@@ -76,4 +76,4 @@ def random_scene(random: Random, most: int = 3) -> Scene:
         room = 1 / 6 - RADII[size]
         y, x = ((index + 0.5) / 3 + random.uniform(-room, room) for index in divmod(cell, 3))
         things.append(Thing(random.choice(list(OUTLINES)), colour, size, x, y))
-    return Scene(tuple(things), tuple(random.randint(205, 245) for _ in range(3)))
+    return Scene(tuple(things), tuple(random.randint(15, 35) for _ in range(3)))

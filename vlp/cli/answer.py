@@ -1,0 +1,83 @@
+"""`vlp answer`"""
+
+import argparse
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vlp.cli.caption import add_model_flags, load_model, print_result
+from vlp.cli.parser import Parser
+from vlp.data.annotations import read_questions
+from vlp.data.files import MEDIA_SUFFIXES, Folder
+from vlp.data.samples import Question
+from vlp.errors import BadSample, UserError, some
+
+if TYPE_CHECKING:
+    from vlp.pretrained import Answer
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser(prog="vlp answer", description="Answer a question about an image, or a file of them.")
+    parser.add_argument("image", nargs="?", type=Path, metavar="IMAGE")
+    parser.add_argument("question", nargs="?", metavar="QUESTION")
+    parser.add_argument(
+        "--questions", type=Path, metavar="FILE", help="VQA's question file, or a table of image and question"
+    )
+    parser.add_argument("--images", type=Path, metavar="DIR", help="by default the folder of --questions")
+    parser.add_argument(
+        "--json", action="store_true", help="print lines of {question_id, answer, confidence, runners_up}"
+    )
+    add_model_flags(parser)
+    flags = parser.parse_intermixed_args(arguments)
+    if flags.questions and not flags.image:
+        _answer_file(flags)
+    elif flags.question and not flags.questions:
+        (answer,) = load_model(flags).answer(flags.image, flags.question)
+        print_result(_as_json(1, answer) if flags.json else answer.text)
+        if not flags.json:
+            log.info(
+                "confidence %.2f; then %s",
+                answer.confidence,
+                some(f"{text} ({p:.2f})" for text, p in answer.runners_up),
+            )
+    else:
+        parser.error("give an IMAGE and a QUESTION, or --questions FILE")
+
+
+def _answer_file(flags: argparse.Namespace) -> None:
+    folder = Folder(flags.images or flags.questions.parent, MEDIA_SUFFIXES)
+    by_file: dict[str, list[Question]] = defaultdict(list)
+    for question in read_questions(flags.questions, None):
+        by_file[question.file].append(question)
+
+    from vlp.data.media import Deferred
+
+    jobs = ((Deferred(partial(folder.find, file)), [one.text for one in asked]) for file, asked in by_file.items())
+    failed = 0
+    for (file, asked), answers in zip(
+        by_file.items(), load_model(flags).stream_answers(jobs, flags.batch_size), strict=True
+    ):
+        if isinstance(answers, BadSample):
+            failed += len(asked)
+            log.error("skipped %s: %s", file, answers)
+        else:
+            _print_answers(zip(asked, answers, strict=True), flags.json)
+    if failed:
+        raise UserError(f"{failed:,} questions have no answer, because their images could not be read")
+
+
+def _print_answers(answered: Iterable[tuple[Question, "Answer"]], as_json: bool) -> None:
+    for question, answer in answered:
+        print_result(_as_json(question.id, answer) if as_json else f"{question.id}\t{answer.text}")
+
+
+def _as_json(question_id: int | str, answer: "Answer") -> str:
+    runners_up = [{"answer": text, "confidence": round(confidence, 6)} for text, confidence in answer.runners_up]
+    record = {"question_id": question_id, "answer": answer.text, "confidence": round(answer.confidence, 6)}
+    return json.dumps(record | {"runners_up": runners_up})

@@ -1,0 +1,68 @@
+"""`vlp evaluate`, which `pretrain/zero_shot.py` also runs."""
+
+import argparse
+import json
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, get_args
+
+from vlp.cli.caption import add_model_flags, add_search_flags, decoding_flags
+from vlp.cli.finetune import chosen_recipe
+from vlp.cli.settings import DataclassParser
+from vlp.data.samples import Split
+from vlp.errors import UserError
+from vlp.pretrained import load
+from vlp.recipes.evaluation import Sitting
+from vlp.recipes.finetune import examine
+from vlp.recipes.recipe import share_of
+from vlp.recipes.results import scores_of, write_results
+from vlp.train.checkpoints import list_checkpoints
+from vlp.train.world import World
+
+_FOR_TRAINING = {"hold_out", "cache", "cache_gb", "captions_per_image", "scenes"}
+
+
+def main(arguments: list[str]) -> None:
+    name, recipe = chosen_recipe("vlp evaluate", arguments)
+    flags = _parse(name, recipe.Data, arguments[1:])
+    every_checkpoint = flags.every_checkpoint
+    models = list_checkpoints(Path(flags.model) / "checkpoints") if every_checkpoint else [flags.model]
+    if not models:
+        raise UserError(f"there are no checkpoints in {flags.model}; give --model a pretraining run's folder")
+    if flags.output and (flags.output / "run.json").exists():
+        raise UserError(f"{flags.output} holds a run's own results; choose another --output")
+    world, splits = World.join(), flags.data.read(training=False)
+    # Checkpoints are compared on validation data, so that the test split is still scored only once.
+    wanted = [flags.split] if flags.split else ["val"] if every_checkpoint and "val" in splits else ["val", "test"]
+    if not set(wanted) & set(splits):
+        raise UserError(f"the data has no {' or '.join(wanted)} split; choose one of {', '.join(splits)} with --split")
+
+    unreadable = 0
+    for source in models:
+        model = load(source, flags.device or world.device, flags.precision)
+        model.decoding = replace(model.decoding, **decoding_flags(flags))
+        share = share_of(world, flags.batch_size or model.batch_size, flags.data.workers)
+        outcomes = examine(
+            recipe.RECIPE, Sitting(model, replace(world, device=model.device), share, True), splits, wanted
+        )
+        unreadable += sum(outcome.scores.get("unreadable", 0) for outcome in outcomes.values())
+        if world.leads:
+            step = {"step": int(source.name.removeprefix("step-"))} if every_checkpoint else {}
+            print(json.dumps(step | scores_of(outcomes)), flush=True)
+            if flags.output:
+                folder = flags.output / source.name if every_checkpoint else flags.output
+                write_results(folder, recipe.RECIPE.title, {"Model": str(source)}, outcomes, splits)
+    if unreadable:
+        raise UserError("some samples could not be read, and the scores leave them out; the log names each one")
+
+
+def _parse(name: str, data: type, arguments: list[str]) -> Any:
+    parser = DataclassParser(prog=f"vlp evaluate {name}", description="Print a saved model's scores, as JSON.")
+    add_model_flags(parser)
+    parser.add_argument("--split", choices=get_args(Split), help="by default val and test; data with no splits is test")
+    parser.add_argument("--output", type=Path, help="also write predictions, scores.json and report.html here")
+    parser.add_argument("--every_checkpoint", action="store_true", help="--model is a run: score each checkpoint")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)
+    parser.add_class_arguments(data, "data", skip=_FOR_TRAINING & {entry.name for entry in fields(data)})
+    add_search_flags(parser)
+    return parser.instantiate(parser.parse_args(arguments))

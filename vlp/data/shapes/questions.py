@@ -1,0 +1,51 @@
+"""Questions about a scene: colour, count, position and yes or no."""
+
+from collections.abc import Callable
+from random import Random
+
+from vlp.data.media import Media
+from vlp.data.samples import Question
+from vlp.data.shapes.language import place
+from vlp.data.shapes.scene import COLOURS, OUTLINES, Scene, random_scene
+
+Asker = Callable[[Scene, Random], tuple[str, str]]
+
+
+def questioned_scene(random: Random, key: str) -> tuple[Media, tuple[Question, ...]]:
+    scene = random_scene(random)
+    questions = []
+    for kind, ask, answer_type in _KINDS:
+        text, answer = ask(scene, random)
+        questions.append(Question(f"{key}-{kind}", key, text, (answer,), answer_type, kind))
+    return scene.draw(), tuple(questions)
+
+
+def _colour(scene: Scene, random: Random) -> tuple[str, str]:
+    thing = random.choice(scene.things)
+    if [other.shape for other in scene.things].count(thing.shape) == 1:
+        return f"what colour is the {thing.shape}?", thing.colour
+    return f"what colour is the {place(thing)} shape?", thing.colour
+
+
+def _count(scene: Scene, random: Random) -> tuple[str, str]:
+    return "how many shapes are there?", str(len(scene.things))
+
+
+def _position(scene: Scene, random: Random) -> tuple[str, str]:
+    thing = random.choice(scene.things)
+    return f"where is the {thing.colour} {thing.shape}?", place(thing)
+
+
+def _presence(scene: Scene, random: Random) -> tuple[str, str]:
+    there = [f"{thing.colour} {thing.shape}" for thing in scene.things]
+    absent = [name for colour in COLOURS for shape in OUTLINES if (name := f"{colour} {shape}") not in there]
+    answer = random.choice(("yes", "no"))
+    return f"is there a {random.choice(there if answer == 'yes' else absent)}?", answer
+
+
+_KINDS: list[tuple[str, Asker, str]] = [
+    ("colour", _colour, "other"),
+    ("count", _count, "number"),
+    ("position", _position, "other"),
+    ("presence", _presence, "yes/no"),
+]

@@ -1,0 +1,61 @@
+"""Answers for a batch of images. Each image is read once, for all of its questions."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from vlp.data.batch import map_tensors, pack
+from vlp.data.sentences import MAX_ANSWER_TOKENS
+from vlp.data.visual import Inputs, Visual
+from vlp.errors import UserError
+from vlp.search import Decoding
+
+if TYPE_CHECKING:
+    from vlp.pretrained.model import Model
+
+MAX_QUESTIONS_AT_ONCE = 32  # a batch is padded to the image with the most
+_CHOICES = 5
+_WRITING = Decoding(beam_size=3, max_length=MAX_ANSWER_TOKENS, length_penalty=0)
+
+Ranked = list[tuple[str, float]]
+
+
+class Answer(NamedTuple):
+    text: str
+    confidence: float  # its probability
+    runners_up: Ranked  # the next likeliest, with theirs
+
+
+@torch.no_grad()
+def answer_batch(model: "Model", inputs: Inputs, questions: Sequence[Sequence[str]]) -> list[list[Answer]]:
+    if model.answers is None:
+        raise UserError("this model has not learned to answer questions; finetune it with `vlp finetune vqa`")
+    visual, rank = model.see(inputs), _classified if model.answers else _written
+    answers: list[list[Answer]] = [[] for _ in questions]
+    for first in range(0, max(map(len, questions)), MAX_QUESTIONS_AT_ONCE):
+        rankings = rank(model, visual, [asked[first : first + MAX_QUESTIONS_AT_ONCE] for asked in questions])
+        for row, ranked in zip(answers, rankings, strict=True):
+            row.extend(Answer(*best, runners_up) for best, *runners_up in ranked)
+    return answers
+
+
+def _classified(model: "Model", visual: Visual, questions: list[Sequence[str]]) -> list[list[Ranked]]:
+    names, writer = model.answers or [], model.question_writer
+    text = pack([[writer.to_classify(question) for question in asked] for asked in questions])
+    logits = model.network.answer_logits(visual, map_tensors(lambda tensor: tensor.to(model.device), text))
+    probs, classes = logits.softmax(dim=1).topk(min(_CHOICES, len(names)))
+    rankings = (
+        [(names[number], prob) for number, prob in zip(*row, strict=True)]
+        for row in zip(classes.tolist(), probs.tolist(), strict=True)
+    )
+    return [[next(rankings) for _ in asked] for asked in questions]
+
+
+def _written(model: "Model", visual: Visual, questions: list[Sequence[str]]) -> list[list[Ranked]]:
+    prompts = [[model.question_writer.prompt(question) for question in asked] for asked in questions]
+    return [
+        [[(model.tokenizer.decode(one.tokens), math.exp(one.log_prob)) for one in found] for found in groups]
+        for groups in model.search(visual, _WRITING, prompts)
+    ]

@@ -1,0 +1,166 @@
+"""What all finetuning does: train on Accelerate, keep the best model on validation, and score the test split once."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vlp.data.features import Features
+from vlp.data.loader import Writer
+from vlp.data.media import present
+from vlp.data.samples import Split
+from vlp.data.source import ListSource, Sample
+from vlp.data.splits import Splits, identity
+from vlp.errors import BadSample
+from vlp.objectives.objective import Objective
+from vlp.pretrained import Model, load
+from vlp.pretrained.store import DTYPES
+from vlp.recipes.evaluation import Examiner, Outcome, Sitting
+from vlp.recipes.feature_cache import FeatureCache
+from vlp.recipes.recipe import DataConfig, RecipeConfig, begin, share_of, starting_model, training_loader
+from vlp.recipes.results import write_results
+from vlp.settings import at_least, free, within
+from vlp.system import cache_folder
+from vlp.train.accelerate_engine import AccelerateEngine
+from vlp.train.loop import Task, fit
+from vlp.train.run import open_run
+from vlp.train.world import World
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class FinetuneData(DataConfig):
+    """The data.
+
+    Args:
+        annotations: The file, or folder, that says what is in each image. Its own splits are used if it has any.
+        val_annotations: Separate validation data.
+        test_annotations: Separate test data.
+        hold_out: With no validation data, this share of the training images is used for it.
+        cache: Where a frozen tower's features are kept. By default in ~/.cache/vlp.
+        cache_gb: The most that may be there. Features that do not fit are computed at every step.
+    """
+
+    annotations: Path | None = free(None)
+    val_annotations: Path | None = free(None)
+    test_annotations: Path | None = free(None)
+    hold_out: float = 0.1
+    cache: Path | None = free(None)
+    cache_gb: float = free(30.0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        within(0, 0.9, "--data.", self, "hold_out")
+        at_least(0, "--data.", self, "cache_gb")
+
+    @property
+    def named(self) -> object | None:
+        """The data that the user named, or None for the built-in shapes."""
+        return self.annotations
+
+    def read(self, training: bool) -> Splits:
+        raise NotImplementedError
+
+
+@dataclass
+class FinetuneConfig(RecipeConfig):
+    """Finetuning.
+
+    Args:
+        limit_words: A new model writes only words that the training texts hold, which makes a small one much faster.
+    """
+
+    data: FinetuneData = field(default_factory=FinetuneData)
+    limit_words: bool = False
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What sets one kind of finetuning apart."""
+
+    title: str
+    best_by: str
+    prepare: Callable[[Model, Sequence[Sample], Any], None]  # fits a starting model's heads to the training samples
+    lesson: Callable[[Model, Sequence[Sample], Any], tuple[Objective, Writer]]
+    examine: Examiner
+
+
+def finetune(recipe: Recipe, config: FinetuneConfig) -> None:
+    world, facts = begin(config, config.data.named, "--data.annotations")
+    splits = config.data.read(training=True)
+    data = {"--data.annotations": identity(splits) if config.data.named else "the built-in shapes"}
+    with open_run(config.output, config, data, world) as run:
+        if run.finished:
+            return
+        model = starting_model(config, run, _feature_width(splits["train"]))
+        if not run.checkpoint:
+            torch.manual_seed(config.seed)
+            recipe.prepare(model, splits["train"], config)
+        train, val = _with_cached_features(model, config, world, splits["train"], splits["val"])
+        objective, writer = recipe.lesson(model, train, config)
+        loader = training_loader(ListSource(train, config.seed), writer, model, config, world)
+        loader.augment = not config.model.freeze_tower  # so that the cache changes the speed and nothing else
+        sitting = Sitting(model, world, loader.share)
+        task = Task(model, objective, loader, lambda: recipe.examine(sitting, val).scores, recipe.best_by)
+        progress = fit(task, config.train, run, AccelerateEngine)
+
+        log.info("Scoring the best model, that of step %d", progress.best_step)
+        outcomes = examine(recipe, replace(sitting, model=load(run.folder / "model", world.device), final=True), splits)
+        facts["Best step"] = f"{progress.best_step:,} of {progress.step:,}"
+        world.by_leader(lambda: write_results(run.folder, recipe.title, facts, outcomes, splits))
+        run.finish()
+        log.info("The model and report.html are in %s", run.folder)
+
+
+def examine(
+    recipe: Recipe, sitting: Sitting, splits: Splits, wanted: Iterable[Split] = ("val", "test")
+) -> dict[Split, Outcome]:
+    outcomes = {}
+    for split in (split for split in wanted if split in splits):
+        outcome = outcomes[split] = recipe.examine(sitting, splits[split])
+        if outcome.scores:
+            log.info("%s: %s %.2f", split, recipe.best_by, outcome.scores[recipe.best_by])
+            if unreadable := len(splits[split]) - len({marked.place for marked in outcome.marked}):
+                outcome.scores["unreadable"] = unreadable
+    return outcomes
+
+
+def limit_words(model: Model, config: FinetuneConfig, sentences: Iterable[list[int]]) -> None:
+    """Limit a new model to the tokens of `sentences`, or add those to the words of one that is limited already."""
+    head = model.network.head
+    if head.words is None and (config.init or not config.limit_words):  # a pretrained model keeps all that it knows
+        return
+    counts = Counter(token for sentence in sentences for token in (*sentence, model.tokenizer.specials.end))
+    model.network.limit_words({*counts, *(() if head.words is None else head.words.tolist())})
+    if not head.bias.any():  # a head that was never trained starts from how common each word is
+        with torch.no_grad():
+            head.bias[list(counts)] = torch.tensor([math.log(count) for count in counts.values()])
+
+
+def _feature_width(samples: Sequence[Sample]) -> int | None:
+    """None unless the samples are stored features."""
+    for sample in samples:
+        try:
+            media = present(sample.media)
+        except BadSample:
+            continue
+        return media.values.shape[1] if isinstance(media, Features) else None
+    return None
+
+
+def _with_cached_features(
+    model: Model, config: FinetuneConfig, world: World, *splits: Sequence[Sample]
+) -> list[Sequence[Sample]]:
+    if not (model.network.tower and model.network.tower.frozen):
+        return list(splits)
+    root = config.data.cache or cache_folder() / "features"
+    cache = FeatureCache(root, config.data.cache_gb, model, DTYPES[config.train.precision], world)
+    return [
+        cache.fill(samples, share_of(world, config.train.micro_batch_size, config.data.workers)) for samples in splits
+    ]

@@ -1,0 +1,171 @@
+"""Visual question answering: VQA v2, or a table of one's own."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import mode
+from typing import Literal
+
+from vlp.data.annotations import read_questions
+from vlp.data.batch import Batch
+from vlp.data.files import IMAGE_SUFFIXES
+from vlp.data.loader import Writer
+from vlp.data.samples import Question, Split
+from vlp.data.shapes.questions import questioned_scene
+from vlp.data.shapes.samples import shapes_splits
+from vlp.data.source import Sample
+from vlp.data.splits import Entry, Splits, arrange, located
+from vlp.errors import UserError, some
+from vlp.metrics.vqa import VqaScores, score_answers
+from vlp.objectives.answers import AnswerClassification
+from vlp.objectives.objective import Objective
+from vlp.objectives.words import WordPrediction
+from vlp.pretrained import Model
+from vlp.pretrained.answering import MAX_QUESTIONS_AT_ONCE, answer_batch
+from vlp.recipes.evaluation import Marked, Outcome, Sitting
+from vlp.recipes.finetune import FinetuneConfig, FinetuneData, Recipe, limit_words
+from vlp.settings import at_least, free
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Data(FinetuneData):
+    """The data.
+
+    Args:
+        questions: VQA's question file, whose answers are in --data.annotations; or a table of image, question, answer.
+        val_questions: The same for validation.
+        test_questions: The same for the test, which need have no answers.
+        images: The folder with all the images, in subfolders or not; by default the questions' own. Or stored region
+            features: a folder of .npz files, or the bottom-up TSV.
+    """
+
+    questions: Path | None = free(None)
+    val_questions: Path | None = free(None)
+    test_questions: Path | None = free(None)
+    images: Path | None = free(None)
+
+    @property
+    def named(self) -> object | None:
+        return self.questions or self.annotations
+
+    def read(self, training: bool) -> Splits:
+        files: dict[Split, tuple[Path | None, Path | None]] = {
+            "train": (self.questions, self.annotations),
+            "val": (self.val_questions, self.val_annotations),
+            "test": (self.test_questions, self.test_annotations),
+        }
+        entries = {split: self._entries(*pair, split, training) for split, pair in files.items() if any(pair)}
+        return (
+            arrange(entries, self.hold_out if training else None)
+            if entries
+            else shapes_splits(self.scenes, questioned_scene)
+        )
+
+    def _entries(self, questions: Path | None, annotations: Path | None, default: Split, training: bool) -> list[Entry]:
+        by_image = defaultdict(list)
+        for question in read_questions(questions, annotations):
+            if not question.text:
+                raise UserError(
+                    f"{annotations} has answers but no questions; name those with --data.questions or its like"
+                )
+            by_image[question.file, question.split].append(question)
+        records = [
+            (file, file, tuple(asked[first : first + MAX_QUESTIONS_AT_ONCE]), split)
+            for (file, split), every in by_image.items()
+            for asked in [_answered(every) if training and (split or default) != "test" else every]
+            for first in range(0, max(1, len(asked)), MAX_QUESTIONS_AT_ONCE)
+        ]
+        return located(records, self.images or Path(questions or annotations or "").parent, IMAGE_SUFFIXES)
+
+
+@dataclass
+class Config(FinetuneConfig):
+    """Finetune a model to answer questions about images.
+
+    Args:
+        objective: Choose among the commonest answers, or write the answer, in any words.
+        answers: How many of the commonest answers the classifier chooses among.
+    """
+
+    output: Path = free(Path("runs/vqa"))
+    data: Data = field(default_factory=Data)
+    objective: Literal["classify", "write"] = "classify"
+    answers: int = 3129
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_least(2, "--", self, "answers")
+
+
+def _answered(questions: list[Question]) -> list[Question]:
+    if unanswered := [question.id for question in questions if not question.answers]:
+        log.warning("left out questions with no answer: %s", some(unanswered))
+    return [question for question in questions if question.answers]
+
+
+def _prepare(model: Model, train: Sequence[Sample], config: Config) -> None:
+    counts = Counter(mode(question.answers) for sample in train for question in sample.texts)
+    if config.objective == "write":
+        model.learn_answers({})
+        limit_words(model, config, map(model.tokenizer.encode, counts.elements()))
+    else:
+        model.learn_answers(dict(counts.most_common(config.answers)))
+
+
+def _lesson(model: Model, train: Sequence[Sample], config: Config) -> tuple[Objective, Writer]:
+    objective = AnswerClassification(model.network, model.answers) if model.answers else WordPrediction(model.network)
+    return objective, model.question_writer
+
+
+def _examine(sitting: Sitting, samples: Sequence[Sample]) -> Outcome:
+    answered = _answer(sitting, samples)
+    scores = _score(answered)
+    marked = [
+        Marked(
+            place,
+            {"question_id": asked.id, "answer": text},
+            text,
+            asked.answers,
+            scores and scores.per_question.get(asked.id),
+            asked.text,
+        )
+        for place, asked, text in answered
+    ]
+    if not scores:
+        return Outcome(marked, {}, {})
+    figures = {"accuracy": scores.accuracy}
+    if sitting.final and len(samples) > 1 and (guessed := _score(_answer(sitting, _with_wrong_images(samples)))):
+        figures["accuracy_with_wrong_image"] = guessed.accuracy
+    figures |= {f"answer type: {kind}": score for kind, score in scores.by_answer_type.items() if sitting.final}
+    figures |= {f"question type: {kind}": score for kind, score in scores.by_question_type.items() if sitting.final}
+    return Outcome(marked, figures, {})
+
+
+def _answer(sitting: Sitting, samples: Sequence[Sample]) -> list[tuple[int, Question, str]]:
+    def predict(batch: Batch) -> list[list[tuple[Question, str]]]:
+        answers = answer_batch(sitting.model, batch.inputs, [[one.text for one in asked] for asked in batch.texts])
+        return [
+            [(one, answer.text) for one, answer in zip(*row, strict=True)]
+            for row in zip(batch.texts, answers, strict=True)
+        ]
+
+    return [(place, *pair) for place, pairs in sitting.predict(samples, predict).items() for pair in pairs]
+
+
+def _score(answered: list[tuple[int, Question, str]]) -> VqaScores | None:
+    truths = {question.id: question for _, question, _ in answered if question.answers}
+    return (
+        score_answers({asked.id: text for _, asked, text in answered if asked.id in truths}, truths) if truths else None
+    )
+
+
+def _with_wrong_images(samples: Sequence[Sample]) -> list[Sample]:
+    """What a model still gets right with these, it guesses from the words."""
+    return [sample._replace(media=samples[place - len(samples) // 2].media) for place, sample in enumerate(samples)]
+
+
+RECIPE = Recipe("Visual question answering", "accuracy", _prepare, _lesson, _examine)
