@@ -1,7 +1,11 @@
+import logging
 import os
 from pathlib import Path
 
 import pytest
+
+# Tests run in two processes, and two that each spin on both cores are far slower than two on one each.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 @pytest.fixture(scope="session")
@@ -15,3 +19,49 @@ def real_data():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["VLP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def no_stale_log_handler():
+    yield
+    logging.getLogger("vlp").handlers.clear()
+
+
+@pytest.fixture
+def vlp_command(capfd):
+    """Runs `vlp` in this process. Gives its output and its log, or with `fails` the line that it ended on."""
+    from vlp.cli import main
+
+    def run(*arguments, fails=False):
+        capfd.readouterr()
+        if not fails:
+            main(list(map(str, arguments)))
+            return capfd.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main(list(map(str, arguments)))
+        assert stopped.value.code.startswith("error: ")
+        assert "\n" not in stopped.value.code
+        return stopped.value.code
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def saved_model(tmp_path_factory):
+    """A tiny pretrained model's folder. It has taken only a few steps."""
+    from helpers import SMALL_MODEL
+
+    from vlp.cli import main
+
+    output = tmp_path_factory.mktemp("pretrained")
+    main(
+        [
+            "pretrain",
+            *SMALL_MODEL,
+            "--train.steps=20",
+            "--train.batch_size=8",
+            "--data.val_samples=8",
+            f"--output={output}",
+        ]
+    )
+    return output / "model"

@@ -89,6 +89,7 @@ def git_weights(folder: Path, blueprint: Blueprint) -> Weights:
     if "head.weight" not in ours and json.loads((folder / "config.json").read_bytes()).get("tie_word_embeddings"):
         ours["head.weight"] = ours["stack.words.weight"].clone()
     ours["stack.segments.weight"] = torch.zeros(2, blueprint.stack.width)
+    ours["projector.centre"] = torch.zeros(blueprint.visual_width)
     ours["projector.boxes.weight"] = torch.zeros(blueprint.stack.width, BOX_WAVES)
     return ours
 

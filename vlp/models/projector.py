@@ -14,9 +14,13 @@ BOX_WAVES = 4 * 2 * _OCTAVES  # a sine and a cosine of each edge
 
 
 class Projector(nn.Module):
+    centre: Tensor
+
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
         width = blueprint.stack.width
+        # Half of a CLIP feature is the same in every picture, which drowns the rest until it is taken out.
+        self.register_buffer("centre", torch.zeros(blueprint.visual_width))
         self.features = Linear(blueprint.visual_width, width)
         # A CNN's grid and a detector's regions do not say where they are.
         self.boxes = Linear(BOX_WAVES, width, bias=False)
@@ -26,7 +30,7 @@ class Projector(nn.Module):
 
     def forward(self, visual: Visual) -> Tensor:
         dtype = self.features.weight.dtype
-        features = visual.features.to(dtype)
+        features = visual.features.to(dtype) - self.centre
         if self.times is not None and visual.times is not None:
             features = features + _nearness(visual.times, len(self.times)).to(dtype) @ self.times
         return self.norm(self.features(features) + self.boxes(_waves(visual.boxes).to(dtype)))

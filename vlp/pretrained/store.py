@@ -63,7 +63,7 @@ def read_model(folder: Path) -> Model:
             decoding = Decoding(max_length=blueprint.config.max_tokens)
         else:
             weights = load_file(folder / WEIGHTS)
-            tokenizer = Tokenizer((folder / "tokenizer.json").read_text("utf-8"), Specials(**record["specials"]))
+            tokenizer = _read_tokenizer(folder / "tokenizer.json", Specials(**record["specials"]))
             decoding = Decoding(**record["decoding"])
     except SafetensorError as error:
         raise UserError(f"the weights in {folder} are damaged ({error}); copy them again") from None
@@ -113,6 +113,14 @@ def _record(folder: Path) -> dict[str, Any]:
     if record.get("format_version", 0) > FORMAT_VERSION:
         raise UserError(f"{folder} was written by a newer vlp (format {record['format_version']}); upgrade vlp")
     return record
+
+
+def _read_tokenizer(path: Path, specials: Specials) -> Tokenizer:
+    content = path.read_bytes()
+    try:
+        return Tokenizer(content.decode(), specials)
+    except Exception:  # all that the tokenizers library raises
+        raise UserError(f"{path} is damaged; copy it again") from None
 
 
 def _download(name: str) -> Path:

@@ -1,10 +1,9 @@
 """What all finetuning does: train on Accelerate, keep the best model on validation, and score the test split once."""
 
 import logging
-import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from vlp.errors import BadSample
 from vlp.objectives.objective import Objective
 from vlp.pretrained import Model, load
 from vlp.pretrained.store import DTYPES
+from vlp.recipes.calibration import calibrate
 from vlp.recipes.evaluation import Examiner, Outcome, Sitting
 from vlp.recipes.feature_cache import FeatureCache
 from vlp.recipes.recipe import DataConfig, RecipeConfig, begin, share_of, starting_model, training_loader
@@ -106,6 +106,8 @@ def finetune(recipe: Recipe, config: FinetuneConfig) -> None:
         objective, writer = recipe.lesson(model, train, config)
         loader = training_loader(ListSource(train, config.seed), writer, model, config, world)
         loader.augment = not config.model.freeze_tower  # so that the cache changes the speed and nothing else
+        if not (config.init or run.checkpoint):
+            calibrate(model.network, loader, world)
         sitting = Sitting(model, world, loader.share)
         task = Task(model, objective, loader, lambda: recipe.examine(sitting, val).scores, recipe.best_by)
         progress = fit(task, config.train, run, AccelerateEngine)
@@ -136,11 +138,8 @@ def limit_words(model: Model, config: FinetuneConfig, sentences: Iterable[list[i
     head = model.network.head
     if head.words is None and (config.init or not config.limit_words):  # a pretrained model keeps all that it knows
         return
-    counts = Counter(token for sentence in sentences for token in (*sentence, model.tokenizer.specials.end))
-    model.network.limit_words({*counts, *(() if head.words is None else head.words.tolist())})
-    if not head.bias.any():  # a head that was never trained starts from how common each word is
-        with torch.no_grad():
-            head.bias[list(counts)] = torch.tensor([math.log(count) for count in counts.values()])
+    known = () if head.words is None else head.words.tolist()
+    model.network.limit_words({model.tokenizer.specials.end, *known, *chain.from_iterable(sentences)})
 
 
 def _feature_width(samples: Sequence[Sample]) -> int | None:

@@ -14,6 +14,7 @@ from vlp.data.shard_source import ShardSource
 from vlp.data.source import FirstOf, ListSource, Source
 from vlp.objectives.words import WordPrediction
 from vlp.pretrained import Model
+from vlp.recipes.calibration import calibrate
 from vlp.recipes.evaluation import mean_loss, sample_captions
 from vlp.recipes.recipe import DataConfig, RecipeConfig, begin, evaluation_loader, starting_model, training_loader
 from vlp.recipes.results import write_unscored
@@ -83,6 +84,8 @@ def run(config: PretrainConfig) -> None:
         mixed = replace(writer, bidirectional_share=config.bidirectional_share)
         loader = training_loader(train, mixed, model, config, world)
         loader.drop = _patch_drop(config, model, config.train.total_steps(loader.schedule.steps_per_epoch))
+        if not (config.init or run.checkpoint):
+            calibrate(model.network, loader, world)
         held_out = evaluation_loader(val, model, loader.share, writer) if val else None
         validate = partial(_validate, model, objective, held_out, world) if held_out else None
         fit(Task(model, objective, loader, validate), config.train, run, DeepSpeedEngine)

@@ -1,6 +1,5 @@
 """Pretraining's engine: DeepSpeed with ZeRO 1 or 2."""
 
-import atexit
 import io
 import logging
 import os
@@ -16,7 +15,7 @@ from vlp.objectives.objective import Objective
 from vlp.train.config import TrainConfig
 from vlp.train.engine import Engine
 from vlp.train.optimizer import adamw, start_at
-from vlp.train.world import World
+from vlp.train.world import World, start_process_group
 
 _BUCKET = 25_000_000  # elements; DeepSpeed's own 500 million would hold 2 GB, and wait for the whole backward pass
 
@@ -68,12 +67,11 @@ def _started_deepspeed(world: World) -> Any:
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # On a CPU it would first spend a minute and a half compiling this, and it needs a compiler. Plain gloo serves.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    backend = "nccl" if world.device.type == "cuda" else "gloo"
-    if not distributed.is_initialized():  # one process alone needs no port
-        distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
-        atexit.register(distributed.destroy_process_group)
+    start_process_group(world.device)
     os.environ.setdefault("LOCAL_RANK", "0")
-    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False, dist_init_required=False)
+    deepspeed.init_distributed(
+        distributed.get_backend(), auto_mpi_discovery=False, verbose=False, dist_init_required=False
+    )
     return deepspeed
 
 

@@ -37,8 +37,7 @@ class World:
             logging.getLogger("vlp").setLevel(logging.WARNING)
         if size == 1:
             return cls(cores=cores, device=device)
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        atexit.register(distributed.destroy_process_group)
+        start_process_group(device)
         return cls(rank, size, cores, device, distributed.new_group(backend="gloo"))
 
     @property
@@ -81,6 +80,14 @@ class World:
         results: list[T] = []
         self.by_leader(lambda: results.append(work()))
         return results[0] if self.leads else work()
+
+
+def start_process_group(device: torch.device) -> None:
+    if not distributed.is_initialized():
+        alone = int(os.environ.get("WORLD_SIZE", 1)) == 1  # one process needs no address and no port
+        place: dict[str, Any] = {"store": distributed.HashStore(), "rank": 0, "world_size": 1} if alone else {}
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", **place)
+        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
 
 
 def _device(local_rank: int) -> torch.device:

@@ -1,0 +1,81 @@
+"""The whole `deepspeed` command with the `base` preset, against its bare step on batches that are already on the device.
+
+The weights are random and of the preset's sizes, so nothing is downloaded.
+"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import transformers
+from measure import DEVICE, ON_GPU, options, seconds
+from peer import bert_sized_tokenizer
+from photographs import write_shard
+
+from vlp.cli.settings import parse
+from vlp.data.loader import Loader, PatchDrop, Share
+from vlp.data.sentences import CaptionWriter
+from vlp.data.shard_list import list_shards
+from vlp.data.shard_source import ShardSource
+from vlp.data.viewer import Viewer
+from vlp.models.build import new_network
+from vlp.objectives.words import WordPrediction
+from vlp.recipes.pretrain import PretrainConfig
+from vlp.train.accelerate_engine import AccelerateEngine
+from vlp.train.journal import read_history
+from vlp.train.world import World
+
+STEPS, BATCH, MICRO_BATCH = (80, 1024, 128) if ON_GPU else (10, 32, 16)
+
+
+def prepare(folder: Path, precision: str) -> list[str]:
+    transformers.BertForMaskedLM(transformers.BertConfig()).save_pretrained(folder / "bert")
+    bert_sized_tokenizer().save_pretrained(folder / "bert")
+    write_shard(folder / "0.tar", 10 * BATCH, 256)
+    return [
+        "--config=base", f"--model.bert={folder / 'bert'}", "--model.tower_pretrained=false", f"--data.shards={folder / '0.tar'}",
+        f"--train.steps={STEPS}", f"--train.batch_size={BATCH}", f"--train.micro_batch_size={MICRO_BATCH}",
+        f"--train.precision={precision}", f"--train.log_every={STEPS // 10}", f"--output={folder / 'run'}",
+    ]  # fmt: skip
+
+
+def bare_rates(flags: list[str], rounds: int) -> list[float]:
+    """Plain torch with fused AdamW: no DeepSpeed, no loop and no loading."""
+    config = parse(PretrainConfig, "pretrain", "benchmark", flags)
+    network, tokenizer = new_network(config.model)
+    if ON_GPU:
+        network.compile_blocks()
+    source, writer = ShardSource(list_shards(config.data.shards or ""), BATCH, 0), CaptionWriter(tokenizer, 40, 5, 0.25)
+    loader = Loader(source, Viewer(224), writer, 100, BATCH, Share(MICRO_BATCH), drop=PatchDrop(49, 24, STEPS))
+    batches = [batch.to(DEVICE) for batch in next(loader.steps(0, 1))]
+    engine = AccelerateEngine(WordPrediction(network).train(), config.train, World(device=DEVICE))
+    return [BATCH / seconds(lambda: engine.step(batches, 10 * BATCH, 1e-5)) for _ in range(1 + rounds)][1:]
+
+
+if __name__ == "__main__":
+    chosen = options(__doc__, ["base"])
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = prepare(Path(scratch), chosen.precision)
+        bare = bare_rates(flags, chosen.rounds)
+        began = time.perf_counter()
+        launcher = [
+            Path(sys.executable).with_name("deepspeed"),
+            "--num_gpus=1",
+            Path(__file__).parents[1] / "launch" / "pretrain.py",
+        ]
+        subprocess.run([*launcher, *flags], check=True, stdout=subprocess.DEVNULL)
+        wall, lines = time.perf_counter() - began, read_history(Path(scratch, "run"))
+        bare += bare_rates(flags, chosen.rounds)
+    steady = lines[2:9]  # after warming up, and while patches are dropped
+    rate, waiting = (
+        statistics.median(line["samples_per_second"] for line in steady),
+        sum(line["data_wait_seconds"] for line in steady),
+    )
+    print(
+        f"the command: {rate:,.2f} pairs/s, {waiting / sum(line['seconds'] for line in steady):.1%} of it waiting for data"
+    )
+    print(f"the bare step: {statistics.median(bare):,.2f} pairs/s ({min(bare):,.2f} to {max(bare):,.2f})")
+    print(f"starting, saving and exporting, once a run: {wall - sum(line['seconds'] for line in lines):.0f} s")

@@ -1,0 +1,47 @@
+"""One loader worker against stock webdataset, PIL and torchvision's float transforms, from the tar to a tokenised batch."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+import webdataset
+from measure import compare, options, race
+from peer import bert_sized_tokenizer
+from photographs import write_shard
+from torchvision import transforms
+
+from vlp.data.loader import Loader, Share
+from vlp.data.sentences import CaptionWriter
+from vlp.data.shard_list import Counted
+from vlp.data.shard_source import ShardSource
+from vlp.data.tokenizer import Tokenizer
+from vlp.data.viewer import SMALLEST_CROP, Viewer
+
+SAMPLES, BATCH = 1024, 64
+THEIR_TOKENIZER = bert_sized_tokenizer()
+OUR_TOKENIZER = Tokenizer.from_transformers(THEIR_TOKENIZER)
+
+
+def stock(shard: Path) -> None:
+    crop = transforms.RandomResizedCrop(224, (SMALLEST_CROP**2, 1), interpolation=transforms.InterpolationMode.BICUBIC)
+    prepare = transforms.Compose([crop, transforms.ToTensor(), transforms.Normalize([0.5] * 3, [0.25] * 3)])
+    samples = webdataset.WebDataset(str(shard), shardshuffle=False).shuffle(256).decode("pil").to_tuple("jpg", "txt")
+    for _, captions in samples.map_tuple(prepare, None).batched(BATCH):
+        THEIR_TOKENIZER(captions, padding=True, truncation=True, max_length=40, return_tensors="pt")
+
+
+def ours(shard: Path) -> None:
+    source, writer = ShardSource([Counted(shard, SAMPLES)], BATCH, seed=0), CaptionWriter(OUR_TOKENIZER, 40, 5, 0.25)
+    loader = Loader(source, Viewer(224), writer, 100, BATCH, Share(BATCH), augment=True)
+    assert sum(batch.pairs for batch in loader.one_pass()) == SAMPLES
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    chosen = options(__doc__, ["256", "640"])
+    for side in chosen.cases:
+        with tempfile.TemporaryDirectory() as folder:
+            write_shard(shard := Path(folder, "0.tar"), SAMPLES, int(side))
+            times = race({"ours": partial(ours, shard), "peer": partial(stock, shard)}, chosen.rounds)
+        compare(f"loading JPEGs of {side} pixels", SAMPLES, times["ours"], times["peer"])

@@ -1,0 +1,74 @@
+"""Timing, memory and the machine's peak, for all benchmarks."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+
+from vlp.pretrained.store import DTYPES
+from vlp.system import keep_freed_memory
+from vlp.train.config import TrainConfig
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+ON_GPU = DEVICE.type == "cuda"
+
+Job = Callable[[], object]
+
+
+def options(description: str | None, cases: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
+    parser.add_argument("--precision", choices=list(DTYPES), default=TrainConfig().precision)
+    parser.add_argument("--rounds", type=int, default=10 if ON_GPU else 3)
+    keep_freed_memory()  # for the peer too
+    chosen = parser.parse_args()
+    print(f"{torch.cuda.get_device_name() if ON_GPU else f'{torch.get_num_threads()} CPU cores'}, {chosen.precision}")
+    return chosen
+
+
+def seconds(job: Job) -> float:
+    torch.get_device_module(DEVICE).synchronize()
+    began = time.perf_counter()
+    job()
+    torch.get_device_module(DEVICE).synchronize()
+    return time.perf_counter() - began
+
+
+def race(jobs: dict[str, Job], rounds: int) -> dict[str, list[float]]:
+    """Each job's times after a first call. They take turns, so that a slow spell of the machine hits them all."""
+    times = [[seconds(job) for job in jobs.values()] for _ in range(1 + rounds)][1:]
+    return {name: [row[column] for row in times] for column, name in enumerate(jobs)}
+
+
+def compare(label: str, items: int, ours: list[float], peer: list[float], note: str = "") -> None:
+    ratios = [theirs / mine for mine, theirs in zip(ours, peer, strict=True)]
+    rates = f"{items / statistics.median(ours):.2f}/s against {items / statistics.median(peer):.2f}/s"
+    print(
+        f"{label}: {rates}, {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f}){note}", flush=True
+    )
+
+
+def peak_megabytes(job: Job) -> float:
+    """The most that the job's own tensors take at once, beyond what was there before it."""
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        job()
+        return (torch.cuda.max_memory_allocated() - before) / 1e6
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        job()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))) / 1e6
+
+
+def peak_flops(precision: str) -> float:
+    """The best of twenty large products, by the faster of torch's kernel and the one that vlp chooses."""
+    from vlp.models.linear import linear
+
+    size = 8192 if ON_GPU else 2048
+    x, weight = (torch.randn(size, size, dtype=DTYPES[precision], device=DEVICE) for _ in range(2))
+    kernels = [lambda: linear(x, weight), lambda: x @ weight]
+    return 2 * size**3 / min(seconds(kernel) for kernel in kernels * 10)

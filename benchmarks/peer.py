@@ -1,0 +1,47 @@
+"""`transformers`' GIT-base with random weights, and vlp's model loaded from the very same ones. Nothing is downloaded."""
+
+import tempfile
+from dataclasses import replace
+
+import torch
+import transformers
+from measure import DEVICE
+
+import vlp
+from vlp.models.build import adapted
+from vlp.pretrained import Model
+
+START, END = 101, 102
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def bert_sized_tokenizer() -> transformers.BertTokenizer:
+    specials = {0: "[PAD]", 100: "[UNK]", START: "[CLS]", END: "[SEP]", 103: "[MASK]", 104: "?"}
+    return transformers.BertTokenizer(vocab={specials.get(number, f"w{number}"): number for number in range(30522)})
+
+
+def git_and_ours(depth: int = 6, frames: int | None = None) -> tuple[transformers.GitForCausalLM, Model]:
+    """Both have dropout of 0.1 on hidden states, and none on attention weights."""
+    torch.manual_seed(0)
+    config = transformers.GitConfig(
+        num_hidden_layers=depth, num_image_with_embedding=frames, attention_probs_dropout_prob=0
+    )
+    git = transformers.GitForCausalLM(config)
+    with tempfile.TemporaryDirectory() as folder:
+        git.save_pretrained(folder)
+        transformers.GitProcessor(transformers.CLIPImageProcessor(), bert_sized_tokenizer()).save_pretrained(folder)
+        return git.to(DEVICE).eval(), vlp.load(folder, DEVICE)
+
+
+def changed(model: Model, **settings: int) -> Model:
+    return replace(
+        model, network=adapted(model.network, replace(model.network.blueprint.config, **settings)).to(DEVICE).eval()
+    )
+
+
+def pixels(count: int, frames: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
+    """As bytes for vlp, and already as floats for the peer, whose loader would have made them so."""
+    raw = torch.randint(256, (count, frames, 224, 224, 3), dtype=torch.uint8, device=DEVICE)
+    return raw, (raw.permute(0, 1, 4, 2, 3) / 64 - 2).squeeze(1).contiguous()

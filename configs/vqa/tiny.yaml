@@ -1,0 +1,11 @@
+data:
+  scenes: 48000
+train:
+  epochs: 1
+  batch_size: 32
+  learning_rate: 1.0e-3
+  tower_rate: 4
+  warmup: 0.1
+  precision: fp32
+decoding:
+  max_length: 64

@@ -1,0 +1,79 @@
+import pytest
+import torch
+from helpers import write_shapes_shards
+
+from vlp.data.loader import Loader, PatchDrop, Share
+from vlp.data.sentences import CaptionWriter
+from vlp.data.shapes import WORDS
+from vlp.data.shard_list import list_shards
+from vlp.data.shard_source import ShardSource
+from vlp.data.tokenizer import Tokenizer
+from vlp.data.viewer import Viewer
+
+COUNTS, BATCH, STEPS = [17, 6], 6, 8  # two passes
+
+
+def loader(folder, share):
+    writer = CaptionWriter(Tokenizer.spelling(WORDS), 40, per_image=2, bidirectional_share=0.25)
+    source = ShardSource(list_shards(str(folder)), BATCH, seed=3)
+    return Loader(source, Viewer(16), writer, 3, BATCH, share, seed=3, augment=True, drop=PatchDrop(4, 2, until_step=6))
+
+
+def steps_seen(folder, ranks=1, workers=0, micro_batch_size=BATCH, first=0):
+    """For each step and sample: its number, pixels, kept cells and tokens."""
+    by_rank = [
+        loader(folder, Share(micro_batch_size, rank, ranks, workers)).steps(first, STEPS) for rank in range(ranks)
+    ]
+    return [
+        [
+            (
+                int(key.rpartition(":")[2]),
+                batch.inputs.values[row].tolist(),
+                None if batch.inputs.cells is None else batch.inputs.cells[row].tolist(),
+                batch.text.tokens[batch.text.rows[row][batch.text.sentence[row] >= 0]].tolist(),
+            )
+            for batches in step
+            for batch in batches
+            for row, key in enumerate(batch.keys)
+            if key
+        ]
+        for step in zip(*by_rank, strict=True)
+    ]
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    return write_shapes_shards(tmp_path_factory.mktemp("shards"), COUNTS)
+
+
+def test_each_sample_is_seen_once_a_pass_in_a_new_order(shards):
+    steps = steps_seen(shards)
+    first, second = ([sample[0] for step in half for sample in step] for half in (steps[:4], steps[4:]))
+    assert sorted(first) == sorted(second) == list(range(23))
+    assert first != second
+
+
+@pytest.mark.parametrize(
+    ("ranks", "workers", "micro_batch_size"), [(2, 0, 6), (1, 2, 2), (4, 0, 1), (8, 0, 6), (2, 3, 2)]
+)
+def test_steps_are_the_same_for_any_ranks_workers_and_accumulation(shards, ranks, workers, micro_batch_size):
+    assert steps_seen(shards, ranks, workers, micro_batch_size) == steps_seen(shards)
+
+
+def test_starting_at_a_step_gives_the_very_next_sample(shards):
+    assert steps_seen(shards, first=3) == steps_seen(shards)[3:]
+
+
+def test_the_last_steps_see_every_patch(shards):
+    assert [step[0][2] is None for step in steps_seen(shards)] == [False] * 6 + [True] * 2
+
+
+def test_a_bad_sample_is_named_and_nothing_after_it_shifts(shards, tmp_path):
+    dirty = write_shapes_shards(tmp_path, COUNTS, broken={4})
+    assert steps_seen(dirty) == [[sample for sample in step if sample[0] != 4] for step in steps_seen(shards)]
+    (fault,) = [fault for batch in loader(dirty, Share(BATCH)).one_pass() for fault in batch.faults]
+    assert "00000.tar:4: not an image" in fault
+
+
+def test_images_travel_as_bytes(shards):
+    assert next(loader(shards, Share(BATCH)).one_pass()).inputs.values.dtype == torch.uint8

@@ -1,0 +1,134 @@
+"""Small real things for tests: shards, annotation files, models, and the real launchers."""
+
+import io
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import torch
+from PIL import Image
+
+from vlp.data.batch import pack
+from vlp.data.sentences import left_to_right
+from vlp.data.shapes.samples import Shapes
+from vlp.data.visual import Pixels
+from vlp.models.build import new_network
+from vlp.models.config import ModelConfig
+from vlp.pretrained import Model
+from vlp.search import Decoding
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+SMALL_MODEL = ["--model.width=32", "--model.image_size=32", "--decoding.max_length=8", "--decoding.beam_size=1"]
+
+
+def encoded(image=None, format="JPEG", **options):
+    buffer = io.BytesIO()
+    (image or Image.new("RGB", (24, 16), "red")).save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def write_tar(path, members, format=tarfile.PAX_FORMAT):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w", format=format) as tar:
+        for name, content in members:
+            content = content.encode() if isinstance(content, str) else content
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            tar.addfile(info, io.BytesIO(content))
+    return path
+
+
+def write_shapes_shards(folder, counts, broken=()):
+    """Shards of `counts` samples each, whose keys are numbers from 0."""
+    samples, first = Shapes("train", sum(counts)), 0
+    for shard, count in enumerate(counts):
+        members = []
+        for number in range(first, first + count):
+            sample = samples[number]
+            members.append((f"{number}.jpg", b"<html>" if number in broken else encoded(sample.media)))
+            members.append((f"{number}.txt", "\n".join(sample.texts[: 1 + number % 3])))
+        write_tar(folder / f"{shard:05d}.tar", members)
+        first += count
+    return folder
+
+
+def write_karpathy(folder, **counts):
+    (folder / "images").mkdir(parents=True)
+    images = []
+    for split, count in counts.items():
+        for sample in Shapes(split, count):
+            sample.media.save(folder / "images" / f"{sample.key}.png")
+            sentences = [{"raw": text} for text in sample.texts]
+            images.append(
+                {"filename": f"{sample.key}.png", "split": split, "cocoid": len(images), "sentences": sentences}
+            )
+    (folder / "dataset.json").write_text(json.dumps({"images": images}))
+    return [f"--data.annotations={folder / 'dataset.json'}", f"--data.images={folder / 'images'}"]
+
+
+def new_model(seed=0, **config):
+    torch.manual_seed(seed)
+    network, tokenizer = new_network(ModelConfig(**{"width": 32, "image_size": 32} | config))
+    return Model(network.eval(), tokenizer, Decoding(max_length=8), "tiny")
+
+
+def random_pixels(count, size=32, frames=1):
+    generator = torch.Generator().manual_seed(count)
+    return Pixels(torch.randint(256, (count, frames, size, size, 3), dtype=torch.uint8, generator=generator))
+
+
+def captions_as_text(by_image, start=0):
+    return pack([[left_to_right(start, tokens) for tokens in captions] for captions in by_image])
+
+
+def history(folder, name="loss"):
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [line[name] for line in lines if name in line]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def environment(**more):
+    return os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": ""} | more
+
+
+def deepspeed(ranks=1):
+    return [BIN / "deepspeed", "--num_gpus", str(ranks), "--master_port", free_port()]
+
+
+def accelerate(ranks=1):
+    several = ["--multi_gpu", "--main_process_port", free_port()] if ranks > 1 else []
+    return ["env", "ACCELERATE_USE_CPU=true", BIN / "accelerate", "launch", "--num_processes", str(ranks), *several]
+
+
+def launch(*command, check=True):
+    done = subprocess.run(
+        list(map(str, command)), cwd=ROOT, env=environment(), capture_output=True, text=True, timeout=1800
+    )
+    assert not check or done.returncode == 0, done.stderr[-3000:]
+    return done
+
+
+def launch_several(launcher, *commands):
+    """Starting a launcher takes longer than a short run, so one start serves several `vlp` commands."""
+    return launch(*launcher, ROOT / "tests" / "several.py", json.dumps([list(map(str, one)) for one in commands]))
+
+
+def rewound(source, target, step):
+    """A copy of a finished run, as it was when it had saved `step`."""
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("model", "report.html"))
+    for checkpoint in (target / "checkpoints").iterdir():
+        if int(checkpoint.name.removeprefix("step-")) > step:
+            shutil.rmtree(checkpoint)
+    record = target / "run.json"
+    record.write_text(record.read_text().replace('"finished": true', '"finished": false'))

@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import captions_as_text
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+import vlp
+from vlp.data.visual import Pixels
+from vlp.errors import UserError
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{number}" for number in range(95))]
+
+
+def saved_git(folder, frames=None):
+    torch.manual_seed(0)
+    vision = {
+        "hidden_size": 24,
+        "intermediate_size": 40,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "image_size": 32,
+        "patch_size": 8,
+    }
+    config = transformers.GitConfig(
+        vision_config=vision, vocab_size=100, hidden_size=32, num_hidden_layers=2, num_attention_heads=4,
+        intermediate_size=48, bos_token_id=2, eos_token_id=3, num_image_with_embedding=frames,
+    )  # fmt: skip
+    git = transformers.GitForCausalLM(config).eval()
+    with torch.no_grad():
+        for parameter in git.parameters():
+            parameter += 0.2 * torch.randn_like(parameter)
+    git.save_pretrained(folder)
+    pixels = transformers.CLIPImageProcessor(size={"shortest_edge": 36}, crop_size=32, image_mean=[0.4, 0.5, 0.6])
+    tokenizer = transformers.BertTokenizer(vocab={word: number for number, word in enumerate(WORDS)})
+    transformers.GitProcessor(pixels, tokenizer).save_pretrained(folder)
+    return git, pixels
+
+
+def photographs(count):
+    noise = np.random.default_rng(0).integers(256, size=(count, 6, 6, 3), dtype=np.uint8)
+    return [
+        Image.fromarray(one).resize((70 + 13 * number, 95), Image.Resampling.BICUBIC)
+        for number, one in enumerate(noise)
+    ]
+
+
+def our_logits(model, inputs, tokens):
+    network = model.network
+    hidden = network.read(network.see(inputs), captions_as_text([[[*tokens[1:], 0]]], start=tokens[0]))
+    return network.head.logits(hidden, network.stack.words.weight)[: len(tokens)]
+
+
+def rewrite(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+@torch.no_grad()
+def test_logits_and_greedy_tokens_are_gits(tmp_path):
+    git, processor = saved_git(tmp_path)
+    model, images, tokens = vlp.load(tmp_path, "cpu"), photographs(4), [2, 10, 20, 30]
+    pixels = processor(images, return_tensors="pt")["pixel_values"]
+    expected = git(torch.tensor([tokens]), pixel_values=pixels[:1]).logits[0, -4:]
+    torch.testing.assert_close(our_logits(model, model.viewer(images[0]), tokens), expected, atol=1e-4, rtol=1e-4)
+
+    theirs = git.generate(
+        pixel_values=pixels, max_new_tokens=10, min_new_tokens=10, suppress_tokens=[0, 1, 2, 4], use_cache=False
+    )
+    ours = model.caption(images, beam_size=1, min_length=10, max_length=10)
+    assert [caption.text for caption in ours] == [" ".join(WORDS[token] for token in row[1:]) for row in theirs]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("spelling", ["temporal", "temperal"])
+def test_a_video_checkpoint_gives_gits_logits(tmp_path, spelling):
+    git, processor = saved_git(tmp_path, frames=3)
+    rewrite(tmp_path, lambda weights: {name.replace("temporal", spelling): value for name, value in weights.items()})
+    model, frames, tokens = vlp.load(tmp_path, "cpu"), photographs(3), [2, 10, 20]
+    expected = git(
+        torch.tensor([tokens]), pixel_values=processor(frames, return_tensors="pt")["pixel_values"][None]
+    ).logits
+    clip = Pixels(torch.cat([model.viewer(frame).values for frame in frames], dim=1))
+    torch.testing.assert_close(our_logits(model, clip, tokens), expected[0, -3:], atol=1e-4, rtol=1e-4)
+
+
+def test_a_weight_left_unused_is_refused(tmp_path):
+    saved_git(tmp_path)
+    rewrite(tmp_path, lambda weights: weights | {"git.adapter.weight": torch.zeros(1)})
+    with pytest.raises(UserError, match=r"does not use: adapter\.weight"):
+        vlp.load(tmp_path)
+
+
+def test_finetuning_starts_from_git_and_keeps_its_preprocessing(tmp_path, vlp_command):
+    saved_git(tmp_path / "git")
+    flags = ["--data.scenes=8", "--train.steps=1", "--train.learning_rate=0", "--decoding.max_length=5"]
+    vlp_command("finetune", "coco", "--init", tmp_path / "git", *flags, "--output", tmp_path / "run")
+    before, after = (vlp.load(tmp_path / name).caption(photographs(2), max_length=5) for name in ("git", "run"))
+    assert after == before

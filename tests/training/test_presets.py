@@ -1,0 +1,30 @@
+from importlib import import_module
+
+import pytest
+import timm
+
+from vlp.cli.settings import parse
+from vlp.recipes.pretrain import PretrainConfig
+
+OBJECTIVES = [
+    ("pretrain", None),
+    ("coco", None),
+    ("coco", "scst"),
+    ("video", None),
+    ("video", "scst"),
+    ("vqa", None),
+    ("vqa", "write"),
+]
+
+
+@pytest.mark.parametrize("preset", ["tiny", "small", "base", "large"])
+@pytest.mark.parametrize(("recipe", "objective"), OBJECTIVES)
+def test_every_preset_parses_and_names_a_real_tower(recipe, objective, preset):
+    kind = PretrainConfig if recipe == "pretrain" else import_module(f"vlp.recipes.{recipe}").Config
+    config = parse(kind, recipe, "vlp", ["--config", preset, *([f"--objective={objective}"] if objective else [])])
+    assert config.preset == preset
+    assert timm.is_model(config.model.tower)
+    assert config.model.tower_pretrained == (config.model.tower in timm.list_pretrained()) == (preset != "tiny")
+    assert (config.model.frames > 1) == (recipe == "video")
+    if objective == "scst":
+        assert config.train.learning_rate < parse(kind, recipe, "vlp", ["--config", preset]).train.learning_rate

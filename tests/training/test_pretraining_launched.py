@@ -1,0 +1,177 @@
+"""Pretraining through the real `deepspeed` launcher."""
+
+import os
+import random
+import signal
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+import torch
+from helpers import (
+    ROOT,
+    SMALL_MODEL,
+    deepspeed,
+    environment,
+    history,
+    launch,
+    launch_several,
+    rewound,
+    write_shapes_shards,
+)
+from safetensors.torch import load_file
+
+pytestmark = pytest.mark.xdist_group("deepspeed")
+
+STEPS = 8
+ONE_RANK = {
+    "plain": [],
+    "workers and accumulation": ["--data.workers=2", "--train.micro_batch_size=5"],
+    "bf16": ["--train.precision=bf16"],
+    "bf16 accumulated": ["--train.precision=bf16", "--train.micro_batch_size=1"],
+    "bf16 accumulated on zero 2": ["--train.precision=bf16", "--train.micro_batch_size=1", "--train.zero_stage=2"],
+}
+TWO_RANKS = {
+    "two ranks": [],
+    "two ranks, workers, accumulation, zero 2": [
+        "--data.workers=2",
+        "--train.micro_batch_size=3",
+        "--train.zero_stage=2",
+    ],
+    "bf16 on two ranks": ["--train.precision=bf16", "--train.micro_batch_size=2"],
+}
+
+
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    """A pass is 49 samples, so its last step has one sample, and nothing for the other rank. One is broken."""
+    shards = write_shapes_shards(tmp_path_factory.mktemp("shards"), [30, 19], broken={7})
+    return [
+        *SMALL_MODEL, f"--data.shards={shards}", f"--data.val_shards={shards}/00001.tar", "--patch_drop=0.5",
+        f"--train.steps={STEPS}", "--train.batch_size=16", "--train.log_every=1", "--train.save_every=3", "--train.threads=1",
+    ]  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def runs(flags, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+
+    def run_all(ranks, variants):
+        launch_several(
+            deepspeed(ranks),
+            *(["pretrain", *flags, *more, f"--output={folder / name}"] for name, more in variants.items()),
+        )
+
+    run_all(1, ONE_RANK)
+    rewound(folder / "plain", folder / "one then two", 3)
+    rewound(folder / "bf16", folder / "bf16 one then two", 3)
+    run_all(
+        2, TWO_RANKS | {"one then two": [], "bf16 one then two": ["--train.precision=bf16", "--train.zero_stage=2"]}
+    )
+    return folder
+
+
+@pytest.mark.parametrize(
+    "name", ["workers and accumulation", "two ranks", "two ranks, workers, accumulation, zero 2", "one then two"]
+)
+@pytest.mark.parametrize("figure", ["loss", "val_loss", "grad_norm"])
+def test_ranks_workers_and_accumulation_do_not_change_the_run(runs, name, figure):
+    assert history(runs / name, figure) == pytest.approx(history(runs / "plain", figure), abs=1e-3)
+    assert history(runs / name, "step") == list(range(1, STEPS + 1))
+
+
+@pytest.mark.parametrize(
+    "name", ["bf16 accumulated", "bf16 accumulated on zero 2", "bf16 on two ranks", "bf16 one then two", "plain"]
+)
+def test_bf16_stays_close_with_sixteen_accumulation_steps(runs, name):
+    assert history(runs / name) == pytest.approx(history(runs / "bf16"), abs=0.02)
+    assert history(runs / name, "grad_norm") == pytest.approx(history(runs / "bf16", "grad_norm"), rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["plain", "two ranks, workers, accumulation, zero 2"])
+def test_each_pass_sees_every_sample_and_the_broken_one_once(runs, name):
+    assert history(runs / name, "samples") == [16, 32, 48, 49, 65, 81, 97, 98]
+    assert history(runs / name, "bad_samples")[3::4] == [1, 2]
+
+
+def test_weights_trained_in_bf16_are_exported_in_fp32(runs):
+    weight = load_file(runs / "bf16 on two ranks" / "model" / "model.safetensors")["stack.layers.0.up.weight"]
+    assert weight.dtype == torch.float32
+    assert (weight != weight.bfloat16().float()).float().mean() > 0.99
+
+
+def test_two_ranks_go_on_as_one(runs, flags, tmp_path, vlp_command):
+    rewound(runs / "two ranks", tmp_path / "run", 6)
+    assert "Resuming after step 6" in vlp_command("pretrain", *flags, "--output", tmp_path / "run").err
+    assert history(tmp_path / "run") == pytest.approx(history(runs / "plain"), abs=1e-3)
+
+
+@contextmanager
+def started(command, output, lines):
+    """The launcher's process, once the run has logged `lines` steps. On leaving, all that it started is killed."""
+    process = subprocess.Popen(list(map(str, command)), cwd=ROOT, env=environment(), stdout=subprocess.DEVNULL)
+    metrics, family = output / "metrics.jsonl", []
+    try:
+        deadline = time.monotonic() + 300
+        while not (metrics.exists() and metrics.read_text().count("\n") >= lines):
+            assert process.poll() is None
+            assert time.monotonic() < deadline
+            time.sleep(0.005)
+        family = psutil.Process(process.pid).children(recursive=True)
+        yield process, family
+    finally:
+        for member in (*family, process):
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.wait()
+        wait_until_gone(family)
+
+
+def wait_until_gone(processes):
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + 60
+    while any(map(is_alive, processes)):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize(
+    ("kills", "ranks", "precision"),
+    [(2, 1, "bf16"), pytest.param(6, 2, "fp32", marks=pytest.mark.acceptance)],
+)
+def test_a_run_killed_at_any_moment_ends_as_an_unbroken_one(flags, tmp_path, kills, ranks, precision):
+    # Saving at every step, most moments fall inside a save.
+    flags = [
+        *flags,
+        "--model.dropout=0.1",
+        f"--train.precision={precision}",
+        f"--train.steps={12 * kills + 12}",
+        "--train.save_every=1",
+    ]
+
+    def command(name):
+        return [*deepspeed(ranks), "launch/pretrain.py", *flags, "--data.workers=2", f"--output={tmp_path / name}"]
+
+    moments = random.Random(kills)
+    for kill in range(kills):
+        with started(command("killed"), tmp_path / "killed", lines=12 * kill + moments.randint(3, 8)):
+            time.sleep(moments.uniform(0, 0.05))
+    assert "Resuming after step" in launch(*command("killed")).stderr
+    launch(*command("unbroken"))
+    assert history(tmp_path / "killed") == history(tmp_path / "unbroken")
+    killed, unbroken = (load_file(tmp_path / name / "model" / "model.safetensors") for name in ("killed", "unbroken"))
+    torch.testing.assert_close(killed, unbroken, atol=0, rtol=0)
+
+
+def test_ctrl_c_saves_the_step_on_all_ranks_and_stops(flags, tmp_path):
+    more = ["--train.steps=100000", "--train.save_every=100000", "--data.workers=1", f"--output={tmp_path}"]
+    with started([*deepspeed(2), "launch/pretrain.py", *flags, *more], tmp_path, lines=2) as (process, family):
+        os.kill(process.pid, signal.SIGINT)
+        wait_until_gone(family)
+    (checkpoint,) = (tmp_path / "checkpoints").iterdir()
+    assert checkpoint.name == f"step-{history(tmp_path, 'step')[-1]:08d}"
