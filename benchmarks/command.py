@@ -1,4 +1,4 @@
-"""The whole `deepspeed` command with the `base` preset, against its bare step on batches that are already on the device.
+"""The whole `deepspeed` command with the `base` preset, against its bare step on batches already on the device.
 
 The weights are random and of the preset's sizes, so nothing is downloaded.
 """
@@ -36,7 +36,8 @@ def prepare(folder: Path, precision: str) -> list[str]:
     bert_sized_tokenizer().save_pretrained(folder / "bert")
     write_shard(folder / "0.tar", 10 * BATCH, 256)
     return [
-        "--config=base", f"--model.bert={folder / 'bert'}", "--model.tower_pretrained=false", f"--data.shards={folder / '0.tar'}",
+        "--config=base", f"--model.bert={folder / 'bert'}", "--model.tower_pretrained=false",
+        f"--data.shards={folder / '0.tar'}",
         f"--train.steps={STEPS}", f"--train.batch_size={BATCH}", f"--train.micro_batch_size={MICRO_BATCH}",
         f"--train.precision={precision}", f"--train.log_every={STEPS // 10}", f"--output={folder / 'run'}",
     ]  # fmt: skip
@@ -70,12 +71,8 @@ if __name__ == "__main__":
         wall, lines = time.perf_counter() - began, read_history(Path(scratch, "run"))
         bare += bare_rates(flags, chosen.rounds)
     steady = lines[2:9]  # after warming up, and while patches are dropped
-    rate, waiting = (
-        statistics.median(line["samples_per_second"] for line in steady),
-        sum(line["data_wait_seconds"] for line in steady),
-    )
-    print(
-        f"the command: {rate:,.2f} pairs/s, {waiting / sum(line['seconds'] for line in steady):.1%} of it waiting for data"
-    )
+    rate = statistics.median(line["samples_per_second"] for line in steady)
+    waited = sum(line["data_wait_seconds"] for line in steady) / sum(line["seconds"] for line in steady)
+    print(f"the command: {rate:,.2f} pairs/s, {waited:.1%} of it waiting for data")
     print(f"the bare step: {statistics.median(bare):,.2f} pairs/s ({min(bare):,.2f} to {max(bare):,.2f})")
     print(f"starting, saving and exporting, once a run: {wall - sum(line['seconds'] for line in lines):.0f} s")

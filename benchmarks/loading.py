@@ -1,4 +1,4 @@
-"""One loader worker against stock webdataset, PIL and torchvision's float transforms, from the tar to a tokenised batch."""
+"""One loader worker against stock webdataset, PIL and torchvision's float transforms, from tar to batch."""
 
 import tempfile
 from functools import partial

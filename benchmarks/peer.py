@@ -1,4 +1,4 @@
-"""`transformers`' GIT-base with random weights, and vlp's model loaded from the very same ones. Nothing is downloaded."""
+"""`transformers`' GIT-base with random weights, and vlp's model on the very same ones. Nothing is downloaded."""
 
 import tempfile
 from dataclasses import replace

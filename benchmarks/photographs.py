@@ -1,4 +1,4 @@
-"""Shards of JPEGs to time with: the photographs of `$VLP_TEST_DATA/coco/val2017`, or else noise as detailed as those."""
+"""Shards of JPEGs to time with: the photographs of `$VLP_TEST_DATA/coco/val2017`, or else smoothed noise."""
 
 import io
 import os

@@ -20,6 +20,5 @@ if __name__ == "__main__":
             f"{thing.size} {thing.colour} {thing.shape} ({place(thing)})" for thing in scene_of(key).things
         )
         print(f"wrote: {text}\ntruth: {truth}\n")
-    print(
-        f"In {len(scenes)} unseen scenes, {share_of_things_right(written):.1%} of the things named have the right colour and shape."
-    )
+    right = share_of_things_right(written)
+    print(f"In {len(scenes)} unseen scenes, {right:.1%} of the things named have the right colour and shape.")

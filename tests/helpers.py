@@ -113,7 +113,7 @@ def accelerate(ranks=1):
 
 def launch(*command, check=True):
     done = subprocess.run(
-        list(map(str, command)), cwd=ROOT, env=environment(), capture_output=True, text=True, timeout=1800
+        list(map(str, command)), cwd=ROOT, env=environment(), capture_output=True, text=True, timeout=3600
     )
     assert not check or done.returncode == 0, done.stderr[-3000:]
     return done

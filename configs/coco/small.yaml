@@ -3,3 +3,7 @@ train:
   epochs: 6
   batch_size: 16
   learning_rate: 5.0e-4
+  weight_decay: 0.2
+decoding:
+  beam_size: 5
+  no_repeat_ngram: 3

@@ -3,6 +3,7 @@ tower: vit_base_patch32_clip_quickgelu_224.openai
 tower_pretrained: true
 freeze_tower: true
 image_size: 224
+pool: 2
 bert: sentence-transformers/all-MiniLM-L6-v2
-dropout: 0.1
+dropout: 0.15
 max_tokens: 40

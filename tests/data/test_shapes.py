@@ -1,4 +1,5 @@
 import re
+from itertools import pairwise
 
 import numpy as np
 
@@ -23,9 +24,7 @@ def test_things_are_drawn_in_their_boxes():
 def test_captions_are_true_and_in_the_vocabulary():
     samples = list(Shapes("test", 200))
     assert share_of_things_right((sample.key, text) for sample in samples for text in sample.texts) == 1
-    assert (
-        share_of_things_right((one.key, other.texts[0]) for one, other in zip(samples, samples[1:], strict=False)) < 0.2
-    )
+    assert share_of_things_right((one.key, other.texts[0]) for one, other in pairwise(samples)) < 0.2
     assert {word for sample in samples for text in sample.texts for word in text.split()} <= set(WORDS)
 
 

@@ -15,7 +15,9 @@ CAPTIONS = [[[5, 6, 7, 1], [8, 1]], [], [[9, 10, 11, 12, 13, 1]]]
 
 @pytest.fixture(scope="module")
 def network():
-    return new_model().network
+    network = new_model(tower="test_vit", tower_options={"depth": 1, "patch_size": 8}).network
+    torch.nn.init.normal_(network.projector.summary, std=0.1)
+    return network
 
 
 def losses(network, visual, captions):
@@ -81,7 +83,7 @@ def test_the_words_see_the_image(network):
 
 @torch.no_grad()
 def test_padded_regions_change_nothing(network):
-    regions = [Visual(torch.randn(1, count, 96), whole_boxes(1, count)) for count in (2, 7)]
+    regions = [Visual(torch.randn(1, count, 64), whole_boxes(1, count)) for count in (2, 7)]
     together = losses(network, join(regions), [[[5, 6, 1]], [[7, 1]]])
     torch.testing.assert_close(together[:3], losses(network, regions[0], [[[5, 6, 1]]]))
 
@@ -97,7 +99,7 @@ def test_on_text_alone_the_stack_is_bert():
     tokens = [[tokenizer.specials.start, *tokenizer.encode(one), tokenizer.specials.end] for one in sentences]
     nothing = [torch.zeros(1, 12, 0, 32)] * 6
     ours = network.eval().stack.read_text(
-        pack([[Sentence(one, one, True) for one in tokens]]), Prefix(nothing, nothing, None)
+        pack([[Sentence(one, one, True) for one in tokens]]), Prefix(nothing, nothing, torch.zeros(1, 384), None)
     )
     torch.testing.assert_close(ours[: len(expected)], expected, atol=1e-4, rtol=1e-4)
 

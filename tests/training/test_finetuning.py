@@ -64,7 +64,8 @@ def test_two_processes_give_the_losses_and_scores_of_one(vlp_command, data, save
 @pytest.mark.parametrize(
     "more", [["--model.dropout=0.1", "--train.precision=bf16", "--limit_words=true"], ["--objective=scst"]]
 )
-def test_a_resumed_run_equals_an_unbroken_one(finetune, tmp_path, more):
+def test_a_resumed_run_equals_an_unbroken_one(finetune, saved_model, tmp_path, more):
+    more = [*more, "--init", saved_model] if "--objective=scst" in more else more
     finetune(*more)
     rewound(tmp_path / "run", tmp_path / "half", 2)
     finetune(*more, "--output", tmp_path / "half")

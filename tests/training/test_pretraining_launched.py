@@ -50,7 +50,8 @@ def flags(tmp_path_factory):
     shards = write_shapes_shards(tmp_path_factory.mktemp("shards"), [30, 19], broken={7})
     return [
         *SMALL_MODEL, f"--data.shards={shards}", f"--data.val_shards={shards}/00001.tar", "--patch_drop=0.5",
-        f"--train.steps={STEPS}", "--train.batch_size=16", "--train.log_every=1", "--train.save_every=3", "--train.threads=1",
+        f"--train.steps={STEPS}", "--train.batch_size=16", "--train.log_every=1",
+        "--train.save_every=3", "--train.threads=1",
     ]  # fmt: skip
 
 

@@ -96,7 +96,7 @@ def test_a_model_loads_with_no_network_and_no_training_libraries(saved_model, tm
 
 
 def test_help_needs_no_torch():
-    code = "import sys; sys.modules['torch'] = None; from vlp.cli import main; main(['--help']); main(['caption', '--help'])"
+    code = "import sys; sys.modules['torch'] = None; from vlp.cli import main; main([]); main(['caption', '-h'])"
     assert "--beam_size" in launch(sys.executable, "-c", code).stdout
 
 

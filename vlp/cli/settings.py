@@ -28,17 +28,8 @@ class DataclassParser(jsonargparse.ArgumentParser):
 
 def parse(kind: type[Config], recipe: str, program: str, arguments: list[str]) -> Config:
     early = Parser(prog=program, add_help=False, allow_abbrev=False)
-    for flag in (
-        "--config",
-        "--preset",
-        "--architecture",
-        "--init",
-        "--objective",
-        "--output",
-        "--local_rank",
-        "--local-rank",
-    ):
-        early.add_argument(flag)
+    for name in ("config", "preset", "architecture", "init", "objective", "output"):  # these choose the layers
+        early.add_argument(f"--{name}")
     known, _ = early.parse_known_args(arguments)
 
     parser = DataclassParser(prog=program, allow_abbrev=False)

@@ -13,6 +13,7 @@ class Prefix(NamedTuple):
 
     keys: list[Tensor]  # for each layer, [images, heads, parts, width / heads]
     values: list[Tensor]
+    summary: Tensor  # [images, width]
     valid: Tensor | None
 
     @property
@@ -30,6 +31,7 @@ class Cache:
     def __init__(self, prefix: Prefix, beams: int, steps: int) -> None:
         self.keys = [_with_room(key, beams * steps) for key in prefix.keys]
         self.values = [_with_room(value, beams * steps) for value in prefix.values]
+        self.summary = prefix.summary
         self._parts, self._valid = prefix.parts, prefix.valid
         self._own = prefix.keys[0].new_zeros((len(prefix.keys[0]), beams, 0), dtype=torch.bool)
 
@@ -51,7 +53,7 @@ class Cache:
     def keep(self, images: Tensor) -> None:
         self.keys = [keys[images] for keys in self.keys]
         self.values = [values[images] for values in self.values]
-        self._own = self._own[images]
+        self.summary, self._own = self.summary[images], self._own[images]
         self._valid = None if self._valid is None else self._valid[images]
 
 

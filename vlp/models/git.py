@@ -90,6 +90,7 @@ def git_weights(folder: Path, blueprint: Blueprint) -> Weights:
         ours["head.weight"] = ours["stack.words.weight"].clone()
     ours["stack.segments.weight"] = torch.zeros(2, blueprint.stack.width)
     ours["projector.centre"] = torch.zeros(blueprint.visual_width)
+    ours["projector.summary"] = torch.zeros(blueprint.stack.width, blueprint.visual_width)
     ours["projector.boxes.weight"] = torch.zeros(blueprint.stack.width, BOX_WAVES)
     return ours
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from vlp.data.visual import Visual
 from vlp.models.config import Blueprint
+from vlp.models.dropout import Dropout
 from vlp.models.linear import Linear
 
 _OCTAVES = 4
@@ -27,13 +28,23 @@ class Projector(nn.Module):
         frames = blueprint.config.frames
         self.times = nn.Parameter(torch.zeros(frames, blueprint.visual_width)) if frames > 1 else None
         self.norm = nn.LayerNorm(width)
+        self.summary = nn.Parameter(torch.zeros(width, blueprint.visual_width))
+        self.dropout = Dropout(blueprint.config.dropout)
 
-    def forward(self, visual: Visual) -> Tensor:
+    def forward(self, visual: Visual) -> tuple[Tensor, Tensor]:
+        """The parts, [batch, parts, width], and a summary to add to every word, [batch, width].
+
+        A class token is the best of CLIP's features, but as one key among fifty a short run never learns to attend to
+        it. So the summary hands the words the mean of the parts that stand for a whole picture, if there are any.
+        """
         dtype = self.features.weight.dtype
         features = visual.features.to(dtype) - self.centre
         if self.times is not None and visual.times is not None:
             features = features + _nearness(visual.times, len(self.times)).to(dtype) @ self.times
-        return self.norm(self.features(features) + self.boxes(_waves(visual.boxes).to(dtype)))
+        whole = (visual.boxes[..., 2:] - visual.boxes[..., :2] == 1).all(dim=2)[:, None].to(dtype)  # [batch, 1, parts]
+        summary = (whole / whole.sum(dim=2, keepdim=True).clamp(min=1) @ features)[:, 0]
+        parts = self.norm(self.features(features) + self.boxes(_waves(visual.boxes).to(dtype)))
+        return parts, nn.functional.linear(self.dropout(summary), self.summary)
 
 
 def _waves(boxes: Tensor) -> Tensor:

@@ -77,36 +77,37 @@ class Stack(nn.Module):
         self.layers: Any = nn.ModuleList(Layer(shape, dropout) for _ in range(shape.depth))
         self.recompute = False
 
-    def read_image(self, x: Tensor, valid: Tensor | None) -> Prefix:
+    def read_image(self, x: Tensor, summary: Tensor, valid: Tensor | None) -> Prefix:
         keys, values, mask = [], [], image_mask(valid)
         for layer in self.layers[:-1]:
             x, key, value = self._run(layer.read_image, x, mask)
             keys.append(key)
             values.append(value)
         key, value = self.layers[-1].keys_and_values(x)  # nothing reads the last layer's output for the image
-        return Prefix([*keys, key], [*values, value], valid)
+        return Prefix([*keys, key], [*values, value], summary, valid)
 
     def read_text(self, text: Text, prefix: Prefix) -> Tensor:
         """[packed, width]"""
         mask = text_mask(text, prefix.parts, prefix.valid)
-        x = self._embed(text.tokens, text.positions, text.bidirectional)
+        summary = prefix.summary.index_select(0, text.places // text.rows.shape[1])
+        x = self._embed(text.tokens, text.positions, text.bidirectional, summary)
         for layer, key, value in zip(self.layers, prefix.keys, prefix.values, strict=True):
             x = self._run(layer.read_text, x, key, value, text, mask)
         return x
 
     def read_next(self, tokens: Tensor, cache: Cache) -> Tensor:
         """[images, beams] gives [images, beams, width]."""
-        x = self._embed(tokens, cache.positions, torch.zeros_like(tokens))
+        x = self._embed(tokens, cache.positions, torch.zeros_like(tokens), cache.summary[:, None])
         mask = cache.extend()
         for layer, keys, values in zip(self.layers, cache.keys, cache.values, strict=True):
             x = layer.read_next(x, keys[:, :, : mask.shape[-1]], values[:, :, : mask.shape[-1]], mask)
         return x
 
-    def _embed(self, tokens: Tensor, positions: Tensor, segments: Tensor) -> Tensor:
+    def _embed(self, tokens: Tensor, positions: Tensor, segments: Tensor, summary: Tensor) -> Tensor:
         words = self.words(tokens)
         # These few rows each gather hundreds of gradients, too many to add up in bf16.
         where = embedding(positions, self.positions.weight.float()) + embedding(segments, self.segments.weight.float())
-        return self.dropout(self.embedding_norm((words + where).to(words.dtype)))
+        return self.dropout(self.embedding_norm((words + where).to(words.dtype)) + summary)
 
     def _run(self, block: Callable[..., Any], *inputs: Any) -> Any:
         if self.recompute and torch.is_grad_enabled():

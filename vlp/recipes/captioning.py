@@ -1,16 +1,17 @@
 """What describing images and describing clips have in common."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from vlp.data.annotations import read_captions
+from vlp.data.entries import Entry, located
 from vlp.data.loader import Writer
 from vlp.data.sentences import CaptionWriter
 from vlp.data.source import Sample
-from vlp.data.splits import Entry, located
 from vlp.data.text import clean
+from vlp.errors import UserError
 from vlp.metrics.captions import score_captions
 from vlp.objectives.objective import Objective
 from vlp.objectives.self_critical import SelfCritical
@@ -36,7 +37,7 @@ class CaptionData(FinetuneData):
         at_least(1, "--data.", self, "captions_per_image")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class CaptioningConfig(FinetuneConfig):
     """Captioning.
 
@@ -46,7 +47,7 @@ class CaptioningConfig(FinetuneConfig):
         samples: For scst, the captions drawn for each image.
     """
 
-    data: CaptionData = field(default_factory=CaptionData)
+    data: CaptionData
     objective: Literal["cross_entropy", "scst"] = "cross_entropy"
     label_smoothing: float = 0.1
     samples: int = 5
@@ -55,6 +56,8 @@ class CaptioningConfig(FinetuneConfig):
         super().__post_init__()
         within(0, 0.9, "--", self, "label_smoothing")
         at_least(2, "--", self, "samples")
+        if self.objective == "scst" and not self.init:
+            raise UserError("--objective scst improves a captioner; name a finetuned one with --init")
 
 
 def captioned_entries(annotations: Path, root: Path | None, suffixes: Iterable[str]) -> list[Entry]:

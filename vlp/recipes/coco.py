@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from vlp.data.entries import Entry
 from vlp.data.files import IMAGE_SUFFIXES
 from vlp.data.samples import Split
 from vlp.data.shapes.samples import captioned_scene, shapes_splits
-from vlp.data.splits import Splits, arrange
+from vlp.data.splits import Splits
 from vlp.recipes import captioning
 from vlp.recipes.captioning import CaptionData, CaptioningConfig, captioned_entries
 from vlp.recipes.finetune import Recipe
@@ -28,20 +29,16 @@ class Data(CaptionData):
     val_images: Path | None = free(None)
     test_images: Path | None = free(None)
 
-    def read(self, training: bool) -> Splits:
+    def entries(self, training: bool) -> dict[Split, list[Entry]]:
         files: dict[Split, tuple[Path | None, Path | None]] = {
             "train": (self.annotations, self.images),
             "val": (self.val_annotations, self.val_images or self.images),
             "test": (self.test_annotations, self.test_images or self.images),
         }
-        entries = {
-            split: captioned_entries(file, root, IMAGE_SUFFIXES) for split, (file, root) in files.items() if file
-        }
-        return (
-            arrange(entries, self.hold_out if training else None)
-            if entries
-            else shapes_splits(self.scenes, captioned_scene)
-        )
+        return {split: captioned_entries(file, root, IMAGE_SUFFIXES) for split, (file, root) in files.items() if file}
+
+    def shapes(self) -> Splits:
+        return shapes_splits(self.scenes, captioned_scene)
 
 
 @dataclass

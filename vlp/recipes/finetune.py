@@ -1,20 +1,22 @@
 """What all finetuning does: train on Accelerate, keep the best model on validation, and score the test split once."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from vlp.data.entries import Entry
 from vlp.data.features import Features
 from vlp.data.loader import Writer
 from vlp.data.media import present
 from vlp.data.samples import Split
 from vlp.data.source import ListSource, Sample
-from vlp.data.splits import Splits, identity
+from vlp.data.splits import Splits, arrange, identity
 from vlp.errors import BadSample
 from vlp.objectives.objective import Objective
 from vlp.pretrained import Model, load
@@ -35,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class FinetuneData(DataConfig):
+class FinetuneData(DataConfig, ABC):
     """The data.
 
     Args:
@@ -65,10 +67,18 @@ class FinetuneData(DataConfig):
         return self.annotations
 
     def read(self, training: bool) -> Splits:
-        raise NotImplementedError
+        entries = self.entries(training)
+        return arrange(entries, self.hold_out if training else None) if entries else self.shapes()
+
+    @abstractmethod
+    def entries(self, training: bool) -> dict[Split, list[Entry]]:
+        """What the flags name, by the split that each flag is for."""
+
+    @abstractmethod
+    def shapes(self) -> Splits: ...
 
 
-@dataclass
+@dataclass(kw_only=True)
 class FinetuneConfig(RecipeConfig):
     """Finetuning.
 
@@ -76,7 +86,7 @@ class FinetuneConfig(RecipeConfig):
         limit_words: A new model writes only words that the training texts hold, which makes a small one much faster.
     """
 
-    data: FinetuneData = field(default_factory=FinetuneData)
+    data: FinetuneData
     limit_words: bool = False
 
 

@@ -106,7 +106,8 @@ def _sources(config: PretrainConfig, world: World) -> tuple[Source, Source | Non
         return ListSource(Shapes("train", data.scenes), config.seed), val, "the built-in shapes"
     shards = world.by_leader(partial(list_shards, data.shards))
     source = ShardSource(shards, config.train.batch_size, config.seed)
-    digest = hashlib.sha256(repr([(shard.path.name, shard.samples) for shard in shards]).encode()).hexdigest()
+    contents = [(path.name, samples, path.stat().st_size) for path, samples in shards]
+    digest = hashlib.sha256(ascii(contents).encode()).hexdigest()
     return source, val, f"{len(source):,} samples in {len(shards):,} shards ({digest[:8]})"
 
 

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from vlp.data.entries import Entry, in_shards
 from vlp.data.files import VIDEO_SUFFIXES
 from vlp.data.samples import Split
 from vlp.data.shapes.motion import captioned_clip
 from vlp.data.shapes.samples import shapes_splits
-from vlp.data.splits import Splits, arrange, in_shards
+from vlp.data.splits import Splits
 from vlp.errors import UserError
 from vlp.recipes import captioning
 from vlp.recipes.captioning import CaptionData, CaptioningConfig, captioned_entries
@@ -34,7 +35,7 @@ class Data(CaptionData):
     def named(self) -> object | None:
         return self.annotations or self.shards
 
-    def read(self, training: bool) -> Splits:
+    def entries(self, training: bool) -> dict[Split, list[Entry]]:
         if (self.annotations and self.shards) or (self.val_annotations and self.val_shards):
             raise UserError("name a split's clips by annotations or by shards, not both")
         files: dict[Split, Path | None] = {
@@ -44,12 +45,10 @@ class Data(CaptionData):
         }
         shards: dict[Split, str | None] = {"train": self.shards, "val": self.val_shards}
         entries = {split: captioned_entries(file, self.videos, VIDEO_SUFFIXES) for split, file in files.items() if file}
-        entries |= {split: in_shards(pattern) for split, pattern in shards.items() if pattern}
-        return (
-            arrange(entries, self.hold_out if training else None)
-            if entries
-            else shapes_splits(self.scenes, captioned_clip)
-        )
+        return entries | {split: in_shards(pattern) for split, pattern in shards.items() if pattern}
+
+    def shapes(self) -> Splits:
+        return shapes_splits(self.scenes, captioned_clip)
 
 
 @dataclass

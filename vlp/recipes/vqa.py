@@ -10,13 +10,14 @@ from typing import Literal
 
 from vlp.data.annotations import read_questions
 from vlp.data.batch import Batch
+from vlp.data.entries import Entry, located
 from vlp.data.files import IMAGE_SUFFIXES
 from vlp.data.loader import Writer
 from vlp.data.samples import Question, Split
 from vlp.data.shapes.questions import questioned_scene
 from vlp.data.shapes.samples import shapes_splits
 from vlp.data.source import Sample
-from vlp.data.splits import Entry, Splits, arrange, located
+from vlp.data.splits import Splits
 from vlp.errors import UserError, some
 from vlp.metrics.vqa import VqaScores, score_answers
 from vlp.objectives.answers import AnswerClassification
@@ -52,32 +53,33 @@ class Data(FinetuneData):
     def named(self) -> object | None:
         return self.questions or self.annotations
 
-    def read(self, training: bool) -> Splits:
+    def entries(self, training: bool) -> dict[Split, list[Entry]]:
         files: dict[Split, tuple[Path | None, Path | None]] = {
             "train": (self.questions, self.annotations),
             "val": (self.val_questions, self.val_annotations),
             "test": (self.test_questions, self.test_annotations),
         }
-        entries = {split: self._entries(*pair, split, training) for split, pair in files.items() if any(pair)}
-        return (
-            arrange(entries, self.hold_out if training else None)
-            if entries
-            else shapes_splits(self.scenes, questioned_scene)
-        )
+        return {split: self._entries(*pair, split, training) for split, pair in files.items() if any(pair)}
 
-    def _entries(self, questions: Path | None, annotations: Path | None, default: Split, training: bool) -> list[Entry]:
-        by_image = defaultdict(list)
-        for question in read_questions(questions, annotations):
-            if not question.text:
-                raise UserError(
-                    f"{annotations} has answers but no questions; name those with --data.questions or its like"
-                )
-            by_image[question.file, question.split].append(question)
+    def shapes(self) -> Splits:
+        return shapes_splits(self.scenes, questioned_scene)
+
+    def _entries(
+        self, questions: Path | None, annotations: Path | None, named_as: Split, training: bool
+    ) -> list[Entry]:
+        every, by_image = read_questions(questions, annotations), defaultdict(list)
+        if not any(question.text for question in every):
+            raise UserError(f"{annotations} has answers but no questions; name the question file too")
+        unanswered = {one.id for one in every if training and not one.answers and (one.split or named_as) != "test"}
+        if unanswered:
+            log.warning("left out questions with no answer: %s", some(unanswered))
+        for question in every:
+            if question.id not in unanswered:
+                by_image[question.file, question.split].append(question)
         records = [
             (file, file, tuple(asked[first : first + MAX_QUESTIONS_AT_ONCE]), split)
-            for (file, split), every in by_image.items()
-            for asked in [_answered(every) if training and (split or default) != "test" else every]
-            for first in range(0, max(1, len(asked)), MAX_QUESTIONS_AT_ONCE)
+            for (file, split), asked in by_image.items()
+            for first in range(0, len(asked), MAX_QUESTIONS_AT_ONCE)
         ]
         return located(records, self.images or Path(questions or annotations or "").parent, IMAGE_SUFFIXES)
 
@@ -99,12 +101,6 @@ class Config(FinetuneConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         at_least(2, "--", self, "answers")
-
-
-def _answered(questions: list[Question]) -> list[Question]:
-    if unanswered := [question.id for question in questions if not question.answers]:
-        log.warning("left out questions with no answer: %s", some(unanswered))
-    return [question for question in questions if question.answers]
 
 
 def _prepare(model: Model, train: Sequence[Sample], config: Config) -> None:
@@ -157,10 +153,9 @@ def _answer(sitting: Sitting, samples: Sequence[Sample]) -> list[tuple[int, Ques
 
 
 def _score(answered: list[tuple[int, Question, str]]) -> VqaScores | None:
-    truths = {question.id: question for _, question, _ in answered if question.answers}
-    return (
-        score_answers({asked.id: text for _, asked, text in answered if asked.id in truths}, truths) if truths else None
-    )
+    truths = {asked.id: asked for _, asked, _ in answered if asked.answers}
+    predictions = {asked.id: text for _, asked, text in answered if asked.answers}
+    return score_answers(predictions, truths) if truths else None
 
 
 def _with_wrong_images(samples: Sequence[Sample]) -> list[Sample]:

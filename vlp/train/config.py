@@ -35,7 +35,8 @@ class TrainConfig:
         save_every: Steps between checkpoints. By default as often as costs 1% of the time, and at most once a minute.
         keep_checkpoints: How many of the newest are kept.
         log_every: Steps between lines in metrics.jsonl.
-        eval_every: Steps between validations. By default one pass. The last step is always validated.
+        eval_every: Steps between validations. By default each pass, but at most 50 times. The last step is
+            always validated.
         tensorboard: Also log to TensorBoard, in the output folder.
         wandb: Also log to this Weights & Biases project.
     """

@@ -26,7 +26,7 @@ def check_bad_share(progress: Progress, data_size: int, limit: float) -> None:
     if progress.bad_samples > max(limit * progress.samples, min(_ALWAYS_ALLOWED_BAD, data_size // 4)):
         raise UserError(
             f"{progress.bad_samples:,} of the {progress.samples:,} samples so far were unreadable, which is over "
-            f"--train.max_bad_share ({limit:.0%}); the log names each one. Mend the data, or raise the limit"
+            f"--train.max_bad_share ({limit:.0%}); the log names each one. Raise the limit to go on, or mend the data"
         )
 
 

@@ -56,6 +56,8 @@ class Journal:
         for track in self._trackers:
             track(step, figures)
         headline = f"loss {figures['loss']:.4f}, {figures['samples_per_second']:,.0f} pairs/s"
+        if unknown := figures["unknown_token_share"]:
+            headline += f", {unknown:.2%} unknown tokens"
         self._bar.set_postfix_str(headline, refresh=False)
         validation = "".join(f", {name} {value:.4g}" for name, value in figures.items() if name.startswith("val_"))
         now = time.monotonic()

@@ -1,0 +1,156 @@
+"""The scores that the docs state, from the commands that users type. About an hour on two cores.
+
+With `VLP_ACCEPTANCE_RUNS` the runs are kept in that folder, where finished ones are not run again.
+"""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+from helpers import accelerate, deepspeed, launch
+
+import vlp
+from vlp.data.media import Clip
+from vlp.data.shapes.motion import DIRECTIONS, captioned_clip
+from vlp.data.shapes.samples import Shapes, share_of_things_right
+
+pytestmark = pytest.mark.acceptance
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    return Path(os.environ.get("VLP_ACCEPTANCE_RUNS") or tmp_path_factory.mktemp("runs"))
+
+
+def finetuned(recipe, output, *flags):
+    launch(*accelerate(), f"finetune/{recipe}.py", *flags, "--output", output)
+    return json.loads((output / "scores.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def on_shapes(runs):
+    launch(*deepspeed(), "launch/pretrain.py", "--output", runs / "shapes" / "pretrain")
+    return runs / "shapes" / "pretrain" / "model"
+
+
+def test_shapes_pretraining_names_the_right_things(on_shapes):
+    scenes = list(Shapes("unseen", 300))
+    captions = vlp.load(on_shapes).caption(scene.media for scene in scenes)
+    assert share_of_things_right((scene.key, one.text) for scene, one in zip(scenes, captions, strict=True)) >= 0.9
+
+
+def test_shapes_pretraining_helps(runs, on_shapes):
+    few = ["--data.scenes=800"]
+    pretrained = finetuned("coco", runs / "shapes" / "few-pretrained", *few, "--init", on_shapes)
+    assert pretrained["val"]["CIDEr"] > 2 * finetuned("coco", runs / "shapes" / "few-new", *few)["val"]["CIDEr"]
+
+
+@pytest.mark.parametrize("objective", ["classify", "write"])
+def test_shapes_questions_are_answered_from_the_image(runs, on_shapes, objective):
+    scores = finetuned("vqa", runs / "shapes" / f"vqa-{objective}", "--init", on_shapes, "--objective", objective)[
+        "test"
+    ]
+    assert scores["accuracy"] >= 90
+    assert scores["accuracy_with_wrong_image"] < 35  # guessing gets 28
+
+
+class Backwards(Clip):
+    def __init__(self, clip):
+        self.clip = clip
+
+    def frames(self, at, min_side):
+        return self.clip.frames([1 - moment for moment in at], min_side)
+
+
+def test_shapes_clips_are_told_by_their_direction(runs, on_shapes):
+    finetuned("video", runs / "shapes" / "video", "--init", on_shapes)
+    model, clips = (
+        vlp.load(runs / "shapes" / "video"),
+        [sample.media for sample in Shapes("unseen", 200, captioned_clip)],
+    )
+    for sign, played in ((1, clips), (-1, map(Backwards, clips))):
+        said = [DIRECTIONS.get(caption.text.split()[-1]) for caption in model.caption(played)]
+        truths = [tuple(sign * part for part in DIRECTIONS[clip.direction]) for clip in clips]
+        share = sum(one == truth for one, truth in zip(said, truths, strict=True)) / len(clips)
+        print(f"direction right, played at speed {sign}: {share:.1%}")
+        assert share >= 0.9
+
+
+@pytest.fixture(scope="module")
+def flickr(real_data):
+    return [
+        "--data.annotations",
+        real_data / "flickr8k" / "Flickr8k.token.txt",
+        "--data.images",
+        real_data / "flickr8k" / "images",
+    ]
+
+
+@pytest.fixture(scope="module")
+def flickr_scores(runs, flickr):
+    return finetuned("coco", runs / "flickr8k", "--config=small", *flickr)
+
+
+@pytest.fixture(scope="module")
+def on_flickr(runs, flickr_scores):
+    return runs / "flickr8k" / "model"
+
+
+def test_flickr8k(flickr_scores):
+    assert flickr_scores["test"]["CIDEr"] >= 65
+    assert flickr_scores["test"]["BLEU-4"] >= 25
+
+
+def test_self_critical_training_adds_cider_and_ends_its_captions(runs, flickr, flickr_scores, on_flickr):
+    scores = finetuned("coco", runs / "flickr8k-scst", *flickr, "--init", on_flickr, "--objective=scst")
+    assert scores["val"]["CIDEr"] >= flickr_scores["val"]["CIDEr"] + 4
+    captions = json.loads((runs / "flickr8k-scst" / "predictions" / "val.json").read_text())
+    endings = [record["caption"].rstrip(". ").split()[-1] for record in captions]
+    assert sum(word in ("a", "an", "the", "with", "in", "on", "of", "and", "at") for word in endings) <= 0.005 * len(
+        endings
+    )
+
+
+def test_photograph_pretraining_helps(runs, real_data, flickr):
+    shards, output = runs / "flickr8k-shards", runs / "flickr8k-pretrained"
+    if not shards.exists():
+        launch("vlp", "shard", flickr[1], "--images", flickr[3], "--output", shards)
+    launch(
+        *deepspeed(),
+        "launch/pretrain.py",
+        "--config=small",
+        "--train.epochs=1",
+        "--data.shards",
+        shards,
+        "--output",
+        output,
+    )
+    few = [
+        "--data.annotations",
+        real_data / "coco" / "captions_val2017_50.json",
+        "--data.images",
+        real_data / "coco" / "val2017",
+    ]
+    pretrained = finetuned("coco", runs / "coco50-pretrained", *few, "--init", output / "model")
+    assert pretrained["val"]["CIDEr"] > finetuned("coco", runs / "coco50-new", *few, "--config=small")["val"]["CIDEr"]
+
+
+def test_msrvtt(runs, real_data, on_flickr):
+    data = [
+        "--data.annotations",
+        real_data / "msrvtt" / "videodatainfo.json",
+        "--data.videos",
+        real_data / "msrvtt" / "videos",
+    ]
+    assert finetuned("video", runs / "msrvtt", "--init", on_flickr, *data)["test"]["CIDEr"] >= 42
+
+
+def test_vqa(runs, real_data, on_flickr):
+    data = [f"--data.images={real_data / 'vqa' / 'images'}"]
+    for prefix, split in (("", "train"), ("val_", "val")):
+        data += [
+            f"--data.{prefix}{kind}={real_data / 'vqa' / f'{split}_{kind}.json'}"
+            for kind in ("questions", "annotations")
+        ]
+    assert finetuned("vqa", runs / "vqa", "--init", on_flickr, *data)["val"]["accuracy"] >= 35
