@@ -16,7 +16,7 @@ def free(default: T) -> T:
 
 def fixed_settings(config: Any, prefix: str = "") -> dict[str, Any]:
     """All the other settings, by their flags."""
-    found = {}
+    found: dict[str, Any] = {}
     for entry in fields(config):
         value = getattr(config, entry.name)
         if is_dataclass(value):

@@ -94,4 +94,5 @@ Tensors = TypeVar("Tensors", bound=Inputs | Text)
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], tensors: Tensors) -> Tensors:
-    return tensors._make(None if tensor is None else change(tensor) for tensor in tensors)  # type: ignore[return-value]
+    kind: Any = type(tensors)
+    return kind._make(None if tensor is None else change(tensor) for tensor in tensors)

@@ -4,7 +4,7 @@ import math
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -62,7 +62,7 @@ class Loader(Dataset):
         self.schedule = Schedule(len(self.source), self.batch_size)
         self.accumulation = math.ceil(self.batch_size / self.share.ranks / self.share.micro_batch_size)
 
-    def steps(self, first: int, last: int) -> Iterator[list[Batch]]:
+    def steps(self, first: int, last: int) -> Generator[list[Batch], None, None]:
         """This rank's micro-batches for each step from `first` up to `last`. Every rank gets as many."""
         loader = DataLoader(
             self,

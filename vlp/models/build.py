@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 from torch.nn.functional import interpolate
@@ -96,5 +97,9 @@ def _initialised(blueprint: Blueprint, backbone: nn.Module | None) -> Unified:
 @contextmanager
 def _no_storage() -> Iterator[None]:
     """Spares the seconds that random weights take. Buffers stay real, since not all of them are stored."""
-    with register_module_parameter_registration_hook(lambda module, name, value: nn.Parameter(value.to("meta"))):
+
+    def without_storage(module: nn.Module, name: str, value: nn.Parameter) -> Any:
+        return nn.Parameter(value.to("meta"))
+
+    with register_module_parameter_registration_hook(without_storage):
         yield

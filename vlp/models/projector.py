@@ -38,7 +38,7 @@ class Projector(nn.Module):
         it. So the summary hands the words the mean of the parts that stand for a whole picture, if there are any.
         """
         dtype = self.features.weight.dtype
-        features = visual.features.to(dtype) - self.centre
+        features = (visual.features - self.centre).to(dtype)
         if self.times is not None and visual.times is not None:
             features = features + _nearness(visual.times, len(self.times)).to(dtype) @ self.times
         whole = (visual.boxes[..., 2:] - visual.boxes[..., :2] == 1).all(dim=2)[:, None].to(dtype)  # [batch, 1, parts]

@@ -56,7 +56,8 @@ class Unified(Captioner):
         return self.head.logits(self.stack.read_next(tokens, cast(Cache, state)), self.stack.words.weight)
 
     def _prefix(self, visual: Visual) -> Prefix:
-        return self.stack.read_image(*self.projector(visual), visual.valid)
+        parts, summary = self.projector(visual)
+        return self.stack.read_image(parts, summary, visual.valid)
 
     def limit_words(self, words: Iterable[int] | None) -> None:
         """Write only these tokens from now on, or with None any."""

@@ -82,9 +82,8 @@ def read_blueprint(folder: Path) -> tuple[Blueprint, str]:
             "large" if blueprint.visual_width >= 1024 else "base" if blueprint.visual_width >= 512 else "tiny",
         )
     parts = record["blueprint"]
-    tower = parts["tower"] and TowerShape(
-        **{k: tuple(v) if isinstance(v, list) else v for k, v in parts["tower"].items()}
-    )
+    tower = parts["tower"]
+    tower = tower and TowerShape(**tower | {name: tuple(tower[name]) for name in ("mean", "std")})
     nested = {"config": ModelConfig(**parts["config"]), "stack": StackShape(**parts["stack"]), "tower": tower}
     return Blueprint(**parts | nested), record["preset"]
 

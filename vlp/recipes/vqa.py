@@ -126,7 +126,7 @@ def _examine(sitting: Sitting, samples: Sequence[Sample]) -> Outcome:
             {"question_id": asked.id, "answer": text},
             text,
             asked.answers,
-            scores and scores.per_question.get(asked.id),
+            scores.per_question.get(asked.id) if scores else None,
             asked.text,
         )
         for place, asked, text in answered

@@ -71,7 +71,7 @@ def list_checkpoints(root: Path) -> list[Path]:
 
 def newest_good_checkpoint(root: Path) -> Checkpoint | None:
     """Newer, damaged ones are named and moved aside."""
-    damaged = []
+    damaged: list[Path] = []
     for folder in reversed(list_checkpoints(root)):
         if progress := _verified_progress(folder):
             for bad in damaged:

@@ -4,7 +4,8 @@ import io
 import logging
 import os
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import torch
@@ -25,11 +26,10 @@ class DeepSpeedEngine(Engine):
 
     def __init__(self, objective: Objective, config: TrainConfig, world: World, updates: int = 0) -> None:
         super().__init__(objective, config, world)
-        deepspeed = _started_deepspeed(world)
-        self._zero = deepspeed.utils
         exact = {name: parameter.data for name, parameter in self.trained.items()}
         self.optimizer = adamw(objective.network, config)
-        with redirect_stdout(io.StringIO()):  # it prints its memory use, unasked
+        with _starting_deepspeed(world) as deepspeed:
+            self._zero = deepspeed.utils
             self._engine, *_ = deepspeed.initialize(
                 model=objective, optimizer=self.optimizer, config=_settings(config, world), dist_init_required=False
             )
@@ -58,21 +58,38 @@ class DeepSpeedEngine(Engine):
         self._zero.safe_set_full_optimizer_state(parameter, value, moment)
 
 
-def _started_deepspeed(world: World) -> Any:
+@contextmanager
+def _starting_deepspeed(world: World) -> Iterator[Any]:
     """Imported only now, so that a wrong flag or a missing shard is reported seconds sooner."""
     os.environ["DS_ACCELERATOR"] = world.device.type
-    with redirect_stdout(sys.stderr):  # where its logger then writes
+    # Its logger then writes to standard error. It also tries to link optional libraries, and shows the linker's errors.
+    with redirect_stdout(sys.stderr), _children_silenced():
         import deepspeed
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # On a CPU it would first spend a minute and a half compiling this, and it needs a compiler. Plain gloo serves.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     start_process_group(world.device)
+    launched = "LOCAL_RANK" in os.environ
     os.environ.setdefault("LOCAL_RANK", "0")
-    deepspeed.init_distributed(
-        distributed.get_backend(), auto_mpi_discovery=False, verbose=False, dist_init_required=False
-    )
-    return deepspeed
+    try:
+        deepspeed.init_distributed(
+            distributed.get_backend(), auto_mpi_discovery=False, verbose=False, dist_init_required=False
+        )
+        with redirect_stdout(io.StringIO()):  # it prints its memory use, unasked
+            yield deepspeed
+    finally:
+        if not launched:  # or Accelerate would later take this process for one of a launcher's
+            del os.environ["LOCAL_RANK"]
+
+
+@contextmanager
+def _children_silenced() -> Iterator[None]:
+    os.set_inheritable(2, False)
+    try:
+        yield
+    finally:
+        os.set_inheritable(2, True)
 
 
 def _settings(config: TrainConfig, world: World) -> dict[str, Any]:

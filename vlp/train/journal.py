@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import yaml
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
@@ -87,6 +88,6 @@ def _wandb(folder: Path, project: str) -> Iterator[Callable[[int, Figures], None
     import wandb
 
     identity = hashlib.sha256(str(folder.resolve()).encode() + (folder / "run.json").read_bytes()).hexdigest()[:16]
-    settings = str(folder / "config.yaml")
+    settings = yaml.safe_load((folder / "config.yaml").read_bytes())
     with wandb.init(project=project, id=identity, name=folder.name, dir=folder, config=settings, resume="allow") as run:
         yield lambda step, figures: run.log(figures, step=step)

@@ -103,7 +103,7 @@ class _Trainer:
             tally.update({f"{name}_count": count for name, count in self.task.objective.counts(batch).items()})
             tally.update(pairs=batch.pairs, tokens=batch.tokens, unknown_tokens=batch.unknown_tokens)
             tally.update(good=len(batch.keys) - batch.keys.count(None), bad=len(batch.faults))
-            tally.update(flops=training_flops(self.task.model.network, batch))
+            tally.update(flops=round(training_flops(self.task.model.network, batch)))
         wishes = {"wait": self.meter.last_wait, "stop": bool(self.stop), "save": time.monotonic() > self.next_save}
         return self.world.total({**tally, **wishes})
 

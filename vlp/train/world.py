@@ -87,7 +87,7 @@ def start_process_group(device: torch.device) -> None:
         alone = int(os.environ.get("WORLD_SIZE", 1)) == 1  # one process needs no address and no port
         place: dict[str, Any] = {"store": distributed.HashStore(), "rank": 0, "world_size": 1} if alone else {}
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", **place)
-        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+        atexit.register(lambda: distributed.destroy_process_group() if distributed.is_initialized() else None)
 
 
 def _device(local_rank: int) -> torch.device:
