@@ -26,7 +26,9 @@ def command(tmp_path):
     (tmp_path / "references.json").write_text(json.dumps({"images": images}))
 
     def arguments(ids, *flags):
-        (tmp_path / "results.json").write_text(json.dumps([{"image_id": i, "caption": CAPTIONS.get(i, "a")} for i in ids]))
+        (tmp_path / "results.json").write_text(
+            json.dumps([{"image_id": i, "caption": CAPTIONS.get(i, "a")} for i in ids])
+        )
         return ["score", "captions", str(tmp_path / "results.json"), str(tmp_path / "references.json"), *flags]
 
     return arguments

@@ -76,9 +76,9 @@ def _caption(flags: argparse.Namespace) -> None:
             failed += 1
             log.error("skipped %s", result)
             continue
-        done += 1
-        record = {"file": str(file), "caption": result.text, "confidence": round(result.confidence, 6)}
-        print_result(json.dumps(record) if flags.json else f"{file}\t{result.text}")
+        done, name = done + 1, str(file)
+        record = {"file": name, "caption": result.text, "confidence": round(result.confidence, 6)}
+        print_result(json.dumps(record) if flags.json else f"{name}\t{result.text}")
     if failed:
         raise UserError(f"{failed:,} of {done + failed:,} files could not be read")
     if not done:

@@ -33,18 +33,18 @@ def main(arguments: list[str]) -> None:
         raise UserError(f"{flags.output} holds a run's own results; choose another --output")
     world, splits = World.join(), flags.data.read(training=False)
     # Checkpoints are compared on validation data, so that the test split is still scored only once.
-    wanted = [flags.split] if flags.split else ["val"] if every_checkpoint and "val" in splits else ["val", "test"]
+    usual: list[Split] = ["val"] if every_checkpoint and "val" in splits else ["val", "test"]
+    wanted = [flags.split] if flags.split else usual
     if not set(wanted) & set(splits):
         raise UserError(f"the data has no {' or '.join(wanted)} split; choose one of {', '.join(splits)} with --split")
 
-    unreadable = 0
+    unreadable = 0.0
     for source in models:
         model = load(source, flags.device or world.device, flags.precision)
         model.decoding = replace(model.decoding, **decoding_flags(flags))
         share = share_of(world, flags.batch_size or model.batch_size, flags.data.workers)
-        outcomes = examine(
-            recipe.RECIPE, Sitting(model, replace(world, device=model.device), share, True), splits, wanted
-        )
+        sitting = Sitting(model, replace(world, device=model.device), share, final=True)
+        outcomes = examine(recipe.RECIPE, sitting, splits, wanted)
         unreadable += sum(outcome.scores.get("unreadable", 0) for outcome in outcomes.values())
         if world.leads:
             step = {"step": int(source.name.removeprefix("step-"))} if every_checkpoint else {}

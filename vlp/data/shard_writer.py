@@ -18,6 +18,7 @@ from PIL import ExifTags, Image
 from vlp.data.images import open_image
 from vlp.data.samples import Captioned
 from vlp.errors import BadSample, UserError
+from vlp.system import usable_cores
 
 FORMAT_VERSION = 1
 JPEG_QUALITY = 95
@@ -69,7 +70,7 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterat
         except BadSample as error:
             return error
 
-    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = usable_cores()
     with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[Result | BadSample]] = deque()
         for item in items:

@@ -153,4 +153,6 @@ def _or_raise(result: Result | BadSample) -> Result:
 
 
 def _checksum(values: torch.Tensor) -> int:
-    return zlib.crc32(values[0].contiguous().view(torch.uint8).cpu().numpy().data)  # the first frame or part: never padding
+    return zlib.crc32(
+        values[0].contiguous().view(torch.uint8).cpu().numpy().data
+    )  # the first frame or part: never padding

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import psutil
 from torch import Tensor
 
 from vlp.errors import UserError, some
@@ -68,10 +69,13 @@ class StopRequest:
 
     def __init__(self) -> None:
         self._signalled = False
-        self._launcher = os.getppid() if "LOCAL_RANK" in os.environ else None
+        self._parents = {process: process.ppid() for process in _launched()}
 
     def __bool__(self) -> bool:
-        return self._signalled or self._launcher not in (None, os.getppid())
+        try:
+            return self._signalled or any(process.ppid() != parent for process, parent in self._parents.items())
+        except psutil.NoSuchProcess:
+            return True
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -82,3 +86,11 @@ class StopRequest:
         finally:
             for number, handler in zip(numbers, before, strict=True):
                 signal.signal(number, handler)
+
+
+def _launched() -> list[psutil.Process]:
+    """The processes whose parent is a launcher. DeepSpeed's starts the ranks through a second one on each node."""
+    if "LOCAL_RANK" not in os.environ:
+        return []
+    rank, parent = psutil.Process(), psutil.Process(os.getppid())
+    return [rank, parent] if "deepspeed.launcher.launch" in parent.cmdline() else [rank]
