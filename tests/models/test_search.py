@@ -34,7 +34,7 @@ class Pasts:
 class Toy(Captioner):
     see = forward = None
 
-    def start(self, visual, beams, steps):
+    def start(self, visual, beams):
         return Pasts(visual.features.flatten().tolist(), beams)
 
     def step(self, state, tokens):

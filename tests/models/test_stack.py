@@ -50,7 +50,7 @@ def test_a_shared_prefix_equals_separate_ones(network):
 def test_cached_decoding_equals_uncached_when_beams_are_reordered(network):
     visual = network.see(random_pixels(2))
     generator = torch.Generator().manual_seed(0)
-    state, past = network.start(visual, 3, 6), torch.zeros(2, 3, 1, dtype=torch.long)
+    state, past = network.start(visual, 3), torch.zeros(2, 3, 1, dtype=torch.long)
     for _ in range(5):
         log_probs = network.step(state, past[..., -1]).log_softmax(-1)
         words = torch.randint(4, 200, (2, 3, 1), generator=generator)

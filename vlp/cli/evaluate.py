@@ -19,7 +19,7 @@ from vlp.recipes.results import scores_of, write_results
 from vlp.train.checkpoints import list_checkpoints
 from vlp.train.world import World
 
-_FOR_TRAINING = {"hold_out", "cache", "cache_gb", "captions_per_image", "scenes"}
+_FOR_TRAINING: set[str | int] = {"hold_out", "cache", "cache_gb", "captions_per_image", "scenes"}
 
 
 def main(arguments: list[str]) -> None:

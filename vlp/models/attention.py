@@ -17,7 +17,7 @@ def fused_is_faster(x: Tensor) -> bool:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
     """Each is [batch, heads, length, width / heads]. Gives [batch, length, width]."""
-    if fused_is_faster(query) or not torch.is_grad_enabled():
+    if fused_is_faster(query):
         attended = scaled_dot_product_attention(query, key, value, mask)
     else:
         scores = (query * query.shape[-1] ** -0.5) @ key.mT

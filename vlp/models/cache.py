@@ -4,8 +4,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from vlp.models.masks import after_image
+
+_STEPS_OF_ROOM = 4
 
 
 class Prefix(NamedTuple):
@@ -25,13 +28,12 @@ class Cache:
     """For each image, its prefix and then every word that any of its beams has read, in one buffer.
 
     A mask says which of those words are a beam's own. So beams share the image and their common past, and when search
-    reorders them only that mask moves.
+    reorders them only that mask moves. The buffer grows by a few steps at a time, and is read whole: a CPU would copy
+    a slice of it at every step.
     """
 
-    def __init__(self, prefix: Prefix, beams: int, steps: int) -> None:
-        self.keys = [_with_room(key, beams * steps) for key in prefix.keys]
-        self.values = [_with_room(value, beams * steps) for value in prefix.values]
-        self.summary = prefix.summary
+    def __init__(self, prefix: Prefix, beams: int) -> None:
+        self.keys, self.values, self.summary = prefix.keys, prefix.values, prefix.summary
         self._parts, self._valid = prefix.parts, prefix.valid
         self._own = prefix.keys[0].new_zeros((len(prefix.keys[0]), beams, 0), dtype=torch.bool)
 
@@ -40,12 +42,18 @@ class Cache:
         """[images, beams]: where the next word stands in its sentence."""
         return self._own.sum(dim=2)
 
-    def extend(self) -> Tensor:
-        """Give each beam one more word, and return what that word may see."""
-        images, beams, _ = self._own.shape
+    def extend(self) -> tuple[slice, Tensor]:
+        """Give each beam one more word. Returns where those words go, and what each may see."""
+        images, beams, words = self._own.shape
+        slots = slice(self._parts + words, self._parts + words + beams)
+        if slots.stop > self.keys[0].shape[2]:
+            for buffers in (self.keys, self.values):
+                for layer in range(len(buffers)):  # one by one, so that the old ones are freed as it goes
+                    buffers[layer] = pad(buffers[layer], (0, 0, 0, beams * _STEPS_OF_ROOM))
         itself = torch.eye(beams, dtype=torch.bool, device=self._own.device).expand(images, beams, beams)
         self._own = torch.cat([self._own, itself], dim=2)
-        return after_image(self._own, self._parts, self._valid)
+        seen = pad(self._own, (0, self.keys[0].shape[2] - slots.stop))
+        return slots, after_image(seen, self._parts, self._valid)
 
     def reorder(self, parents: Tensor) -> None:
         self._own = self._own.take_along_dim(parents[:, :, None], dim=1)
@@ -55,10 +63,3 @@ class Cache:
         self.values = [values[images] for values in self.values]
         self.summary, self._own = self.summary[images], self._own[images]
         self._valid = None if self._valid is None else self._valid[images]
-
-
-def _with_room(prefix: Tensor, room: int) -> Tensor:
-    images, heads, parts, width = prefix.shape
-    buffer = prefix.new_empty(images, heads, parts + room, width)
-    buffer[:, :, :parts] = prefix
-    return buffer

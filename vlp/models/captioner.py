@@ -28,8 +28,8 @@ class Captioner(nn.Module, ABC):
         """The fp32 cross-entropy of each of `text.targets`."""
 
     @abstractmethod
-    def start(self, visual: Visual, beams: int, steps: int) -> State:
-        """Get ready to read at most `steps` words in each of `beams` sentences an image."""
+    def start(self, visual: Visual, beams: int) -> State:
+        """Get ready to read `beams` sentences an image, a word at a time."""
 
     @abstractmethod
     def step(self, state: State, tokens: Tensor) -> Tensor:

@@ -33,6 +33,8 @@ class Layer(nn.Module):
 
     def read_image(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         query, key, value = self._heads(self.qkv(x))
+        if not torch.is_grad_enabled():  # as views, they would keep the queries in memory
+            key, value = key.contiguous(), value.contiguous()
         return self._finish(x, attend(query, key, value, mask)), key, value
 
     def keys_and_values(self, x: Tensor) -> tuple[Tensor, ...]:
@@ -45,10 +47,9 @@ class Layer(nn.Module):
         attended = attend(query, torch.cat([image_key, key], 2), torch.cat([image_value, value], 2), mask)
         return self._finish(x, attended.flatten(0, 1).index_select(0, text.places))
 
-    def read_next(self, x: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-        """`x` is [images, beams, width]. Its keys and values are written to the end of `keys` and `values`."""
-        beams = x.shape[1]
-        query, keys[:, :, -beams:], values[:, :, -beams:] = self._heads(self.qkv(x))
+    def read_next(self, x: Tensor, keys: Tensor, values: Tensor, slots: slice, mask: Tensor) -> Tensor:
+        """`x` is [images, beams, width]. Its keys and values are written to those `slots` of `keys` and `values`."""
+        query, keys[:, :, slots], values[:, :, slots] = self._heads(self.qkv(x))
         return self._finish(x, attend(query, keys, values, mask))
 
     def _heads(self, projected: Tensor) -> tuple[Tensor, ...]:
@@ -98,9 +99,9 @@ class Stack(nn.Module):
     def read_next(self, tokens: Tensor, cache: Cache) -> Tensor:
         """[images, beams] gives [images, beams, width]."""
         x = self._embed(tokens, cache.positions, torch.zeros_like(tokens), cache.summary[:, None])
-        mask = cache.extend()
+        slots, mask = cache.extend()
         for layer, keys, values in zip(self.layers, cache.keys, cache.values, strict=True):
-            x = layer.read_next(x, keys[:, :, : mask.shape[-1]], values[:, :, : mask.shape[-1]], mask)
+            x = layer.read_next(x, keys, values, slots, mask)
         return x
 
     def _embed(self, tokens: Tensor, positions: Tensor, segments: Tensor, summary: Tensor) -> Tensor:

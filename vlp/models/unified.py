@@ -49,8 +49,8 @@ class Unified(Captioner):
         """The stack's output where something is asked: [targets, width]."""
         return self.stack.read_text(text, self._prefix(visual)).index_select(0, text.asked)
 
-    def start(self, visual: Visual, beams: int, steps: int) -> State:
-        return Cache(self._prefix(visual), beams, steps)
+    def start(self, visual: Visual, beams: int) -> State:
+        return Cache(self._prefix(visual), beams)
 
     def step(self, state: State, tokens: Tensor) -> Tensor:
         return self.head.logits(self.stack.read_next(tokens, cast(Cache, state)), self.stack.words.weight)

@@ -53,7 +53,7 @@ def search(
     prompts = prompts or [[[]]] * len(visual.features)
     beams = _Beams.begin(prompts, seeds, decoding, visual.features.device)
     images, groups, width = beams.log_probs.shape
-    state = model.start(visual, groups * width, beams.prompts.shape[-1])
+    state = model.start(visual, groups * width)
     unwritable = torch.tensor(vocabulary.unwritable, dtype=torch.long, device=beams.prompts.device)
     results: list[list[list[Hypothesis]]] = [[] for _ in range(images)]
     last = torch.full_like(beams.log_probs, vocabulary.start, dtype=torch.long)
