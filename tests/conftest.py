@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
+from server import Server
 
 # Tests run in two processes, and two that each spin on both cores are far slower than two on one each.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -44,6 +45,12 @@ def vlp_command(capfd):
         return stopped.value.code
 
     return run
+
+
+@pytest.fixture
+def server():
+    with Server() as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,11 @@ import socket
 import subprocess
 import sys
 import tarfile
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import torch
 from PIL import Image
 
@@ -106,6 +109,10 @@ def deepspeed(ranks=1):
     return [BIN / "deepspeed", "--num_gpus", str(ranks), "--master_port", free_port()]
 
 
+def torchrun(ranks):
+    return [BIN / "torchrun", f"--nproc-per-node={ranks}", f"--master-port={free_port()}"]
+
+
 def accelerate(ranks=1):
     several = ["--multi_gpu", "--main_process_port", free_port()] if ranks > 1 else []
     return ["env", "ACCELERATE_USE_CPU=true", BIN / "accelerate", "launch", "--num_processes", str(ranks), *several]
@@ -132,3 +139,43 @@ def rewound(source, target, step):
             shutil.rmtree(checkpoint)
     record = target / "run.json"
     record.write_text(record.read_text().replace('"finished": true', '"finished": false'))
+
+
+@contextmanager
+def started(command, output, lines, log=None):
+    """The launcher's process, once the run has logged `lines` steps. On leaving, all that it started is killed."""
+    process = subprocess.Popen(
+        list(map(str, command)), cwd=ROOT, env=environment(), stdout=subprocess.DEVNULL, stderr=log
+    )
+    family = []
+    try:
+        wait_for(lambda: logged_steps(output) >= lines or process.poll() is not None)
+        assert process.poll() is None
+        family = psutil.Process(process.pid).children(recursive=True)
+        yield process, family
+    finally:
+        for member in (*family, process):
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.wait()
+        wait_until_gone(family)
+
+
+def wait_until_gone(processes):
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    wait_for(lambda: not any(map(is_alive, processes)), seconds=60)
+
+
+def wait_for(condition, seconds=300, pause=0.01):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(pause)
+
+
+def logged_steps(output):
+    metrics = output / "metrics.jsonl"
+    return metrics.read_text().count("\n") if metrics.exists() else 0

@@ -1,9 +1,17 @@
 """What vlp asks of the operating system: cores, memory, a cache folder, and writes that survive a crash."""
 
 import ctypes
+import fcntl
 import os
 import platform
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from vlp.errors import UserError
+
+STOP_FILE_VARIABLE = "VLP_STOP_FILE"  # names a file whose appearing asks a run to save and stop
 
 
 def usable_cores() -> int:
@@ -45,3 +53,22 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def allow_many_open_files() -> None:
+    """The usual soft limit is 1,024, which a reader of many shards or a downloader passes."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, 2**16)  # macOS refuses more, whatever it says
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Claim an output folder. A POSIX lock holds across NFS, ends with its process, and is not inherited by forks."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("a") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise UserError(f"another job is writing to {folder}; wait for it, or choose another --output") from None
+        yield

@@ -44,7 +44,7 @@ def test_a_batch_mixes_data_that_was_stored_sorted():
 
 
 def test_a_lane_moves_forward_through_its_shard():
-    samples, lanes = 40_000, 8
+    samples, lanes = 160_000, 32
     order = LaneOrder([samples], 1, seed=0, epoch=0)
     numbers = np.array([order.locate(place)[1] for place in range(0, samples, lanes)])
     drift = (numbers - numbers[0] - np.arange(len(numbers)) + samples // 2) % samples - samples // 2

@@ -1,3 +1,4 @@
+import gzip
 import json
 import tarfile
 
@@ -9,7 +10,7 @@ from vlp.data.media import present
 from vlp.data.shard import Shard
 from vlp.data.shard_list import list_shards
 from vlp.data.shard_source import ShardSource
-from vlp.data.tar import DamagedTar, members
+from vlp.data.tar import members
 from vlp.errors import BadSample, UserError
 
 JPEG = encoded()
@@ -22,29 +23,37 @@ def captions_by_key(path):
     return {sample.key.removeprefix(f"{path}:"): sample.texts for sample in samples}
 
 
+def walked(path):
+    damage = []
+    with path.open("rb") as file:
+        return [(name.decode(), *span) for name, *span in members(file.fileno(), damage)], damage
+
+
 @pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
 def test_the_walk_finds_what_tarfile_finds(tmp_path, format):
     names = ["a.jpg", "d" * 90 + "/" + "n" * 60 + ".txt", "café 猫.txt", "empty.txt"]
     path = write_tar(tmp_path / "a.tar", [(name, "x" * 511 * (3 - size)) for size, name in enumerate(names)], format)
     with tarfile.open(path) as tar:
-        assert list(members(path)) == [(member.name, member.offset_data, member.size) for member in tar]
+        assert walked(path) == ([(member.name, member.offset_data, member.size) for member in tar], [])
 
 
 @pytest.mark.parametrize(
-    ("damage", "reason"),
+    ("damage", "reason", "left"),
     [
-        (lambda tar: tar[:1500], "cut off"),
-        (lambda tar: tar[:1024], "cut off"),  # exactly between two members
-        (lambda tar: tar[:1030] + b"X" + tar[1031:], "damaged header at byte 1,024"),
-        (lambda tar: tar[:1024] + bytes(512) + tar[1536:], "data after an empty header"),
-        (lambda tar: b"\x1f\x8b" + tar[2:], "not an uncompressed tar"),
+        (lambda tar: tar[:1538], "cut off", "0"),
+        (lambda tar: tar[:1024], "cut off", "0"),  # exactly between two members
+        (lambda tar: tar[:1030] + b"X" + tar[1031:], "damaged header at byte 1,024", "02"),
+        (lambda tar: tar[:1024] + bytes(512) + tar[1536:], "damaged header at byte 1,024", "02"),
+        (lambda tar: b"X" + tar[1:], "damaged header at byte 0", "12"),
+        (lambda tar: gzip.compress(tar) + bytes(512), "not an uncompressed tar", ""),
     ],
 )
-def test_damage_is_never_taken_for_the_end(tmp_path, damage, reason):
+def test_damage_is_named_and_costs_only_what_it_hit(tmp_path, damage, reason, left):
     path = write_tar(tmp_path / "a.tar", [(f"{number}.txt", "text") for number in range(3)], tarfile.USTAR_FORMAT)
     path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(DamagedTar, match=reason):
-        list(members(path))
+    found, (fault,) = walked(path)
+    assert reason in fault
+    assert "".join(name[0] for name, *_ in found) == left
 
 
 def test_shards_as_people_really_have_them(tmp_path):

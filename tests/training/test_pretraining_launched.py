@@ -1,24 +1,18 @@
 """Pretraining through the real `deepspeed` launcher."""
 
-import os
 import random
-import signal
-import subprocess
 import time
-from contextlib import contextmanager, suppress
 
-import psutil
 import pytest
 import torch
 from helpers import (
-    ROOT,
     SMALL_MODEL,
     deepspeed,
-    environment,
     history,
     launch,
     launch_several,
     rewound,
+    started,
     write_shapes_shards,
 )
 from safetensors.torch import load_file
@@ -109,41 +103,9 @@ def test_two_ranks_go_on_as_one(runs, flags, tmp_path, vlp_command):
     assert history(tmp_path / "run") == pytest.approx(history(runs / "plain"), abs=1e-3)
 
 
-@contextmanager
-def started(command, output, lines):
-    """The launcher's process, once the run has logged `lines` steps. On leaving, all that it started is killed."""
-    process = subprocess.Popen(list(map(str, command)), cwd=ROOT, env=environment(), stdout=subprocess.DEVNULL)
-    metrics, family = output / "metrics.jsonl", []
-    try:
-        deadline = time.monotonic() + 300
-        while not (metrics.exists() and metrics.read_text().count("\n") >= lines):
-            assert process.poll() is None
-            assert time.monotonic() < deadline
-            time.sleep(0.005)
-        family = psutil.Process(process.pid).children(recursive=True)
-        yield process, family
-    finally:
-        for member in (*family, process):
-            with suppress(psutil.NoSuchProcess):
-                member.kill()
-        process.wait()
-        wait_until_gone(family)
-
-
-def wait_until_gone(processes):
-    def is_alive(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
-
-    deadline = time.monotonic() + 60
-    while any(map(is_alive, processes)):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 @pytest.mark.parametrize(
     ("kills", "ranks", "precision"),
-    [(2, 1, "bf16"), pytest.param(6, 2, "fp32", marks=pytest.mark.acceptance)],
+    [(2, 1, "bf16"), pytest.param(20, 2, "fp32", marks=pytest.mark.acceptance)],
 )
 def test_a_run_killed_at_any_moment_ends_as_an_unbroken_one(flags, tmp_path, kills, ranks, precision):
     # Saving at every step, most moments fall inside a save.
@@ -167,12 +129,3 @@ def test_a_run_killed_at_any_moment_ends_as_an_unbroken_one(flags, tmp_path, kil
     assert history(tmp_path / "killed") == history(tmp_path / "unbroken")
     killed, unbroken = (load_file(tmp_path / name / "model" / "model.safetensors") for name in ("killed", "unbroken"))
     torch.testing.assert_close(killed, unbroken, atol=0, rtol=0)
-
-
-def test_ctrl_c_saves_the_step_on_all_ranks_and_stops(flags, tmp_path):
-    more = ["--train.steps=100000", "--train.save_every=100000", "--data.workers=1", f"--output={tmp_path}"]
-    with started([*deepspeed(2), "launch/pretrain.py", *flags, *more], tmp_path, lines=2) as (process, family):
-        os.kill(process.pid, signal.SIGINT)
-        wait_until_gone(family)
-    (checkpoint,) = (tmp_path / "checkpoints").iterdir()
-    assert checkpoint.name == f"step-{history(tmp_path, 'step')[-1]:08d}"

@@ -11,12 +11,16 @@ from vlp.errors import UserError
 
 COMMANDS = {
     "shard": "write captioned images as WebDataset shards",
+    "download": "fetch the images of a Conceptual Captions file into shards",
+    "check": "read shards, and report what they hold and every fault",
+    "fetch": "download a preset's pretrained weights, for nodes with no network",
     "pretrain": "pretrain the model on shards",
     "finetune": "adapt a model to a task",
     "evaluate": "score a saved model on a data set",
     "caption": "describe images and clips",
     "answer": "answer questions about images",
     "score": "score any system's results file",
+    "job": "within a Slurm batch script, run a recipe on all of the job's nodes",
 }
 
 

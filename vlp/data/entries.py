@@ -14,6 +14,7 @@ from vlp.data.shard import Shard
 from vlp.data.shard_list import list_shards
 from vlp.data.source import Sample
 from vlp.errors import BadSample, UserError
+from vlp.system import allow_many_open_files
 
 log = logging.getLogger(__name__)
 
@@ -45,13 +46,14 @@ def located(
 def in_shards(pattern: str) -> list[Entry]:
     """Every sample's captions are read now, and its media when it is needed."""
     entries = []
-    for path, count in list_shards(pattern):
-        shard = Shard(path)
+    allow_many_open_files()
+    for location, count in list_shards(pattern):
+        shard, folder = Shard(location), str(location).rpartition(location.name)[0]
         for number in range(max(count, len(shard))):
             try:
                 sample = shard.read(number)
-                key = sample.key.removeprefix(f"{path.parent}/")  # so that shards may move
-                entries.append(Entry(sample._replace(key=key), None, path / key))
+                key = sample.key.removeprefix(folder)  # so that shards may move
+                entries.append(Entry(sample._replace(key=key), None, Path(str(location), key)))
             except BadSample as fault:
                 log.warning("left out %s", fault)
     return entries

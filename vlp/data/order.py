@@ -46,8 +46,8 @@ class LaneOrder:
     """One pass over shards, shuffled so that every reader moves forward through a few stretches of them.
 
     The shards are shuffled and joined into a ring, which is cut from a random point into lanes of near-equal length.
-    The pass takes a chunk of samples from each lane in turn. There are lanes for eight steps, so with 1, 2, 4 or 8
-    workers that take steps in turn each lane has one reader. Other numbers give the same order, and share lanes.
+    The pass takes a chunk of samples from each lane in turn. A step has one chunk from each, so a rank always reads the
+    same lanes.
     """
 
     def __init__(self, counts: list[int], batch_size: int, seed: int, epoch: int) -> None:
@@ -62,7 +62,7 @@ class LaneOrder:
         around = random.permutation(self._lanes)
         self._lane_starts = np.empty_like(around)
         self._lane_starts[around] = random.integers(self._total) + _starts(self._lengths[around])
-        self._block_order = lru_cache(maxsize=self._lanes)(self._shuffle_block)
+        self._block_order = lru_cache(maxsize=4 * self._lanes)(self._shuffle_block)
 
     def locate(self, place: int) -> tuple[int, int]:
         """The shard, and the sample's number in it, that comes at `place` in the pass."""
@@ -80,9 +80,9 @@ class LaneOrder:
 
 
 def chunk_and_lanes(batch_size: int) -> tuple[int, int]:
-    """A step draws on 32 lanes or more, and on at most 8 samples from each."""
-    chunk = next(size for size in range(8, 0, -1) if size == 1 or (batch_size % size == 0 and batch_size >= 32 * size))
-    return chunk, 8 * batch_size // chunk
+    """There are 32 lanes or more, and a step takes at most 32 samples from each."""
+    chunk = next(size for size in range(32, 0, -1) if size == 1 or (batch_size % size == 0 and batch_size >= 32 * size))
+    return chunk, batch_size // chunk * math.ceil(32 / batch_size)
 
 
 def _starts(lengths: np.ndarray) -> np.ndarray:

@@ -1,100 +1,81 @@
 """The samples of one WebDataset shard."""
 
+import io
 import json
-from collections import defaultdict
+import os
+import weakref
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
-import numpy as np
-
+from vlp.data.contents import CLIP, FEATURES, IMAGE, JSON, REPEAT, TEXT, Contents
 from vlp.data.features import read_features
-from vlp.data.files import FEATURE_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from vlp.data.media import Deferred, Present, VideoFile
+from vlp.data.remote import Remote
 from vlp.data.source import Sample
-from vlp.data.tar import DamagedTar, members, read_span
+from vlp.data.spool import SharedFile
 from vlp.errors import BadSample
 
 MAX_MEMBER_BYTES = 1 << 30
 
-_IMAGE, _CLIP, _FEATURES, _TEXT, _JSON = range(5)
-_ROLES = {
-    **dict.fromkeys(IMAGE_SUFFIXES, _IMAGE),
-    **dict.fromkeys(VIDEO_SUFFIXES, _CLIP),
-    **dict.fromkeys(FEATURE_SUFFIXES, _FEATURES),
-    ".txt": _TEXT,
-    ".json": _JSON,
-}
+Location = Path | Remote
 
 
 class Shard:
     """Finds the samples from the tar's headers, and reads only those that it is asked for.
 
-    A sample is the members that share a name up to its last dot, wherever they lie. Other members are never opened.
+    All readers on a node share one walk of the headers, and one copy of a remote shard.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.damage: str | None = None
-        spans: dict[str, list[int]] = defaultdict(lambda: [0] * 10)  # an offset and a size for each role
-        repeats: dict[str, str] = {}
-        try:
-            for name, offset, size in members(path):
-                stem, _, suffix = name.rpartition(".")
-                role = _ROLES.get(f".{suffix.lower()}")
-                if role is None or stem.rpartition("/")[2].startswith((".", "__")):
-                    continue
-                if spans[repeats.get(stem, stem)][2 * role]:  # the key is used again, by a sample of its own
-                    repeats[stem] = f"{stem}#{len(spans)}"
-                spans[repeats.get(stem, stem)][2 * role : 2 * role + 2] = offset, size
-        except DamagedTar as error:
-            self.damage = str(error)
-        _join_halves(spans)
-        self._keys = np.array([key.encode() for key in spans])
-        self._spans = np.array(list(spans.values()), dtype=np.int64).reshape(-1, 5, 2)
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        if isinstance(location, Remote):
+            self._file: SharedFile | BinaryIO = SharedFile(location.address, location.download)
+        else:
+            self._file = location.open("rb", buffering=0)
+            weakref.finalize(self, self._file.close)
+        status = os.fstat(tar := self._file.fileno())
+        identity = f"{location} {status.st_dev} {status.st_ino} {status.st_size} {status.st_ctime_ns}"
+        self._listing = SharedFile(identity, lambda listing: Contents.find(tar).save(listing))
+        self._contents = Contents.load(io.BytesIO(self._listing.read()))
+        self.damage: list[str] = self._contents.damage.tolist()
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return len(self._contents.keys)
+
+    def key(self, number: int) -> str:
+        return self._contents.keys[number].partition(REPEAT)[0].decode(errors="replace")
+
+    def name(self, number: int) -> str:
+        """The shard and the key, with a number where the key is used more than once."""
+        return f"{self.location}:{self._contents.keys[number].replace(REPEAT, b'#').decode(errors='replace')}"
+
+    def captions(self, number: int) -> tuple[str, ...]:
+        return _captions(self._member(number, TEXT), self._member(number, JSON))
 
     def read(self, number: int) -> Sample:
         if number >= len(self):
-            reason = self.damage or f"it holds only {len(self):,} samples, fewer than its count file says"
-            raise BadSample(f"{self.path}, sample {number + 1:,}: {reason}")
-        key = f"{self.path}:{self._keys[number].decode()}"
+            reason = self.damage[-1] if self.damage else f"it holds only {len(self):,} samples, fewer than its count"
+            raise BadSample(f"{self.location}, sample {number + 1:,}: {reason}")
         try:
-            captions = _captions(self._member(number, _TEXT), self._member(number, _JSON))
+            return Sample(self.name(number), Deferred(partial(self.media, number)), self.captions(number))
         except BadSample as fault:
-            raise BadSample(f"{key}: {fault}") from None
-        return Sample(key, Deferred(partial(self._media, number)), captions)
+            raise BadSample(f"{self.name(number)}: {fault}") from None
 
-    def _media(self, number: int) -> Present:
-        if clip := self._member(number, _CLIP):
+    def media(self, number: int) -> Present:
+        if clip := self._member(number, CLIP):
             return VideoFile(clip)
-        if image := self._member(number, _IMAGE):
+        if image := self._member(number, IMAGE):
             return image
-        if features := self._member(number, _FEATURES):
+        if features := self._member(number, FEATURES):
             return read_features(features)
         raise BadSample("it has no image")
 
     def _member(self, number: int, role: int) -> bytes:
-        offset, size = self._spans[number, role].tolist()
+        offset, size = self._contents.spans[number, role].tolist()
         if size > MAX_MEMBER_BYTES:
             raise BadSample(f"a member is larger than {MAX_MEMBER_BYTES:,} bytes")
-        return read_span(self.path, offset, size) if size else b""
-
-
-def _join_halves(spans: dict[str, list[int]]) -> None:
-    """Apply WebDataset's own rule, that a key ends at the first dot, to names that make no whole sample.
-
-    So `1.image.jpg` goes with `1.caption.txt`, and `1.mask.png` beside `1.jpg` and `1.txt` is not a sample.
-    """
-    halves = [key for key, span in spans.items() if not (any(span[: 2 * _TEXT]) and any(span[2 * _TEXT :]))]
-    for key in halves:
-        folder, slash, name = key.rpartition("/")
-        if "." in name:
-            half, whole = spans.pop(key), spans[folder + slash + name.partition(".")[0]]
-            for role in range(0, len(half), 2):
-                if not whole[role]:
-                    whole[role : role + 2] = half[role : role + 2]
+        return os.pread(self._file.fileno(), size, offset) if size else b""
 
 
 def _captions(text_member: bytes, json_member: bytes) -> tuple[str, ...]:

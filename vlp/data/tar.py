@@ -7,68 +7,71 @@ about as long on a sample's headers as a JPEG decoder does on its pixels. This w
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple
+from zlib import adler32
 
 BLOCK = 512
 _END = bytes(BLOCK)
-_MAX_NAME_RECORD = 1 << 20
+_MAX_NAME_RECORD = _SCAN = 1 << 20
 _PAX_PATH = re.compile(rb"(?:^|\n)\d+ path=([^\n]*)\n")
+_MAGIC_AT = 257
 
 
-class Member(NamedTuple):
-    name: str
-    offset: int  # of the content
-    size: int
+def members(descriptor: int, damage: list[str]) -> Iterator[tuple[bytes, int, int]]:
+    """The name, offset and size of each regular file in a ustar, PAX or GNU archive.
+
+    What is wrong with the archive is added to `damage`. After a damaged header, the walk goes on at the next sound one.
+    """
+    length = os.fstat(descriptor).st_size
+    offset, long_name = 0, b""
+    while offset + BLOCK <= length:
+        header, start = os.pread(descriptor, BLOCK, offset), offset + BLOCK
+        if (size := _checked_size(header)) < 0:
+            if header == _END and not os.pread(descriptor, _SCAN, offset).strip(b"\0"):
+                return
+            following = _next_header(descriptor, start, length)
+            is_tar = offset or following
+            damage.append(f"it has a damaged header at byte {offset:,}" if is_tar else "it is not an uncompressed tar")
+            if not following:
+                return
+            offset, long_name = following, b""
+            continue
+        if start + size > length:
+            break
+        if (kind := header[156:157]) in b"xL":  # a record that renames the next member
+            long_name = _long_name(kind, os.pread(descriptor, min(size, _MAX_NAME_RECORD), start))
+        else:
+            if kind in b"0\0":
+                yield long_name or _short_name(header), start, size
+            long_name = b""
+        offset = start + -(-size // BLOCK) * BLOCK
+    if length:
+        damage.append(f"it is cut off at byte {length:,}")
 
 
-class DamagedTar(Exception):
-    """The archive cannot be read past the members that were already given."""
-
-
-def members(path: Path) -> Iterator[Member]:
-    """The regular files in a ustar, PAX or GNU archive."""
-    with path.open("rb", buffering=0) as file:
-        descriptor, length = file.fileno(), path.stat().st_size
-        offset, long_name = 0, b""
-        while (header := os.pread(descriptor, BLOCK, offset)) != _END:
-            start, kind = offset + BLOCK, header[156:157]
-            if start > length or start + (size := _checked_size(header, offset)) > length:
-                raise DamagedTar(f"it is cut off at byte {length:,}")
-            if kind in b"xL":  # a record that renames the next member
-                long_name = _long_name(kind, os.pread(descriptor, min(size, _MAX_NAME_RECORD), start))
-            else:
-                if kind in b"0\0":
-                    yield Member((long_name or _short_name(header)).decode(errors="replace"), start, size)
-                long_name = b""
-            offset = start + -(-size // BLOCK) * BLOCK
-        if os.pread(descriptor, 1 << 20, offset).strip(b"\0"):
-            raise DamagedTar(f"it has data after an empty header at byte {offset:,}")
-
-
-def read_span(path: Path, offset: int, size: int) -> bytes:
-    """No file stays open, since a reader may be in thousands of shards at once."""
-    descriptor = os.open(path, os.O_RDONLY)
+def _checked_size(header: bytes) -> int:
+    """Negative where this is no sound header."""
     try:
-        return os.pread(descriptor, size, offset)
-    finally:
-        os.close(descriptor)
-
-
-def _checked_size(header: bytes, offset: int) -> int:
-    try:
-        stated, size = (int(field.strip(b"\0 ") or b"0", 8) for field in (header[148:156], header[124:136]))
+        stated, size = int(header[148:156].strip(b"\0 "), 8), int(header[124:136].strip(b"\0 ") or b"0", 8)
     except ValueError:
-        stated = size = -1
-    # The checksum is taken with its own field as eight spaces.
-    if size < 0 or stated != sum(header.translate(None, b"\0")) - sum(header[148:156]) + 8 * ord(" "):
-        raise DamagedTar(f"it has a damaged header at byte {offset:,}" if offset else "it is not an uncompressed tar")
-    return size
+        return -1
+    # The checksum is the sum of the bytes, with its own field as eight spaces. Adler's low half is a quick such sum.
+    total = (adler32(header, 0) & 0xFFFF) - (adler32(header[148:156], 0) & 0xFFFF) + 8 * 32
+    return -1 if (total - stated) % 65521 else size
+
+
+def _next_header(descriptor: int, first: int, length: int) -> int | None:
+    for base in range(first, length, _SCAN):
+        stretch = os.pread(descriptor, _SCAN, base)
+        for found in re.finditer(b"ustar", stretch):
+            at = found.start() - _MAGIC_AT
+            if at % BLOCK == 0 and _checked_size(stretch[at : at + BLOCK]) >= 0:
+                return base + at
+    return None
 
 
 def _short_name(header: bytes) -> bytes:
     name = header[:100].partition(b"\0")[0]
-    if header[345] and header[257:263] == b"ustar\0":
+    if header[345] and header.startswith(b"ustar\0", _MAGIC_AT):
         return header[345:500].partition(b"\0")[0] + b"/" + name
     return name
 
@@ -76,4 +79,4 @@ def _short_name(header: bytes) -> bytes:
 def _long_name(kind: bytes, record: bytes) -> bytes:
     if kind == b"L":
         return record.partition(b"\0")[0]
-    return found[1] if (found := _PAX_PATH.search(record)) else b""
+    return found[1] if b" path=" in record and (found := _PAX_PATH.search(record)) else b""

@@ -68,7 +68,7 @@ Examiner = Callable[[Sitting, Sequence[Sample]], Outcome]
 
 def batches(loader: Loader, world: World) -> Iterator[Batch]:
     """This rank's share of one pass, on its device."""
-    for batch in loader.one_pass():
+    for batch in world.watchdog.watched(loader.one_pass()):
         for fault in batch.faults:
             log.warning("left out of the evaluation: %s", fault)
         yield batch.to(world.device)

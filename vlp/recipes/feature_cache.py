@@ -70,7 +70,8 @@ class FeatureCache:
         )
         failed = []
         shown = None if self._world.leads else True
-        for batch in tqdm(loader.one_pass(), total=loader.schedule.steps_per_epoch, disable=shown, leave=False):
+        batches = self._world.watchdog.watched(loader.one_pass())
+        for batch in tqdm(batches, total=loader.schedule.steps_per_epoch, disable=shown, leave=False):
             with torch.no_grad():
                 visual = map_tensors(torch.Tensor.cpu, tower(batch.to(self._world.device).inputs))
             for row, (place, entry) in enumerate(zip(batch.places, batch.keys, strict=False)):

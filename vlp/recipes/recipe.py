@@ -1,20 +1,24 @@
 """What every recipe has: its settings, its starting model and its loaders."""
 
 import logging
+import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
 from vlp.data.loader import Loader, Share, Writer
+from vlp.data.redact import redacted
 from vlp.data.source import Source
 from vlp.errors import UserError
 from vlp.models.build import adapted, new_network
 from vlp.models.config import ModelConfig
 from vlp.pretrained import Model
-from vlp.pretrained.store import locate, read_model
+from vlp.pretrained.store import WEIGHTS, locate, model_files, read_model
 from vlp.search import Decoding
 from vlp.settings import at_least, free
+from vlp.train.checkpoints import save_model
 from vlp.train.config import TrainConfig
 from vlp.train.run import Run
 from vlp.train.world import World
@@ -72,13 +76,13 @@ def begin(config: RecipeConfig, data: object | None, data_flag: str) -> tuple[Wo
         raise UserError(f"--data.{stray[0]} needs {data_flag} too")
     if data is None and config.preset != "tiny":
         raise UserError(f"the {config.preset} preset needs {data_flag}; only tiny trains on the built-in shapes")
-    world = World.join(config.train.threads)
+    world = World.join(config.train.threads, config.train.timeout)
     model = config.model
     pretrained = [name for name in (model.tower_pretrained and model.tower, model.bert) if name]
     facts = {
         "Preset": config.preset,
         "Starting weights": str(config.init or " and ".join(pretrained) or "random"),
-        "Data": str(data or "the built-in shapes"),
+        "Data": redacted(str(data or "the built-in shapes")),
     }
     where = f"{world.size} × {world.device.type} in {config.train.precision}"
     log.info("%s; %s", "; ".join(f"{name}: {fact}" for name, fact in facts.items()), where)
@@ -107,7 +111,22 @@ def starting_model(config: RecipeConfig, run: Run, feature_width: int | None = N
             raise UserError(f"--decoding.max_length must be at most {positions}, the positions that the stack has")
         return model
 
-    return run.world.leader_first(build)
+    return build() if run.world.size == 1 else _handed_round(build, run)
+
+
+def _handed_round(build: Callable[[], Model], run: Run) -> Model:
+    """Only rank 0 asks the hub for weights. The rest read its model from the run's folder."""
+    folder = run.folder / ".start"
+
+    def save() -> None:
+        model = build()
+        save_model(folder, {WEIGHTS: model.network.state_dict(), **model_files(model)})
+
+    run.world.by_leader(save)
+    model = read_model(folder)
+    run.world.gather([])  # all have read it
+    run.world.by_leader(lambda: shutil.rmtree(folder, ignore_errors=True))
+    return model
 
 
 def training_loader(source: Source, writer: Writer, model: Model, config: RecipeConfig, world: World) -> Loader:

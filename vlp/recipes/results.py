@@ -49,15 +49,7 @@ def write_unscored(
 ) -> None:
     examples = [Example(str(sample.key), _thumbnails(sample.media), text, sample.texts) for sample, text in captioned]
     history = read_history(folder)
-    write_report(
-        folder / "report.html",
-        title=title,
-        facts=facts,
-        history=history,
-        scores={},
-        intervals={},
-        galleries={heading: examples},
-    )
+    write_report(folder / "report.html", title=title, facts=facts, history=history, galleries={heading: examples})
 
 
 def _galleries(marked: list[Marked], samples: Sequence[Sample]) -> dict[str, list[Example]]:

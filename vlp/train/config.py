@@ -9,6 +9,7 @@ import torch
 
 from vlp.errors import UserError
 from vlp.settings import at_least, free, within
+from vlp.train.world import DEFAULT_TIMEOUT
 
 
 @dataclass
@@ -32,6 +33,7 @@ class TrainConfig:
         compile: Use `torch.compile`. By default only on a GPU.
         threads: For each rank. By default the usable cores over the node's ranks.
         max_bad_share: Stop when more of the samples than this are unreadable.
+        timeout: The job ends when a rank is silent, or stuck on one batch, for this many seconds.
         save_every: Steps between checkpoints. By default as often as costs 1% of the time, and at most once a minute.
         keep_checkpoints: How many of the newest are kept.
         log_every: Steps between lines in metrics.jsonl.
@@ -57,6 +59,7 @@ class TrainConfig:
     compile: bool | None = free(None)
     threads: int | None = free(None)
     max_bad_share: float = free(0.05)
+    timeout: float = free(DEFAULT_TIMEOUT)
     save_every: int | None = free(None)
     keep_checkpoints: int = free(3)
     log_every: int = free(10)
@@ -65,7 +68,7 @@ class TrainConfig:
     wandb: str | None = free(None)
 
     def __post_init__(self) -> None:
-        at_least(1, "--train.", self, "steps", "batch_size", "micro_batch_size", "threads")
+        at_least(1, "--train.", self, "steps", "batch_size", "micro_batch_size", "threads", "timeout")
         at_least(1, "--train.", self, "save_every", "keep_checkpoints", "log_every", "eval_every")
         at_least(1e-6, "--train.", self, "epochs", "max_grad_norm")
         at_least(0, "--train.", self, "learning_rate", "tower_rate", "weight_decay")

@@ -36,7 +36,7 @@ class Engine(ABC):
             group["lr"] = learning_rate * group["share"]
         scale = self.world.size / max(count, 1)  # both engines average gradients over the ranks
         sums: dict[str, Any] = {}
-        for index, batch in enumerate(batches):
+        for index, batch in enumerate(self.world.watchdog.watched(batches)):
             for name, value in self._backward(batch.to(self.world.device), scale, index == len(batches) - 1).items():
                 sums[name] = sums.get(name, 0) + value.detach()
         return sums, self._update()

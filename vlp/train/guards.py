@@ -2,13 +2,8 @@
 
 import logging
 import math
-import os
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import psutil
 from torch import Tensor
 
 from vlp.errors import UserError, some
@@ -17,7 +12,6 @@ from vlp.train.world import World
 
 log = logging.getLogger(__name__)
 
-STOPPED = 75  # the exit status of a run that saved and can go on: EX_TEMPFAIL
 MAX_STREAK = 10
 _ALWAYS_ALLOWED_BAD = 10
 
@@ -62,35 +56,3 @@ class GradientWatch:
                     "unharmed. Check those samples, or start from one with --init and a lower --train.learning_rate"
                 )
         self._unchecked.clear()
-
-
-class StopRequest:
-    """Set by SIGTERM, SIGUSR1 or Ctrl-C, or when the launcher is gone, as DeepSpeed's goes without passing them on."""
-
-    def __init__(self) -> None:
-        self._signalled = False
-        self._parents = {process: process.ppid() for process in _launched()}
-
-    def __bool__(self) -> bool:
-        try:
-            return self._signalled or any(process.ppid() != parent for process, parent in self._parents.items())
-        except psutil.NoSuchProcess:
-            return True
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-        before = [signal.signal(number, lambda *_: setattr(self, "_signalled", True)) for number in numbers]
-        try:
-            yield
-        finally:
-            for number, handler in zip(numbers, before, strict=True):
-                signal.signal(number, handler)
-
-
-def _launched() -> list[psutil.Process]:
-    """The processes whose parent is a launcher. DeepSpeed's starts the ranks through a second one on each node."""
-    if "LOCAL_RANK" not in os.environ:
-        return []
-    rank, parent = psutil.Process(), psutil.Process(os.getppid())
-    return [rank, parent] if "deepspeed.launcher.launch" in parent.cmdline() else [rank]

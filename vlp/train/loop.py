@@ -21,11 +21,12 @@ from vlp.pretrained.store import WEIGHTS, model_files
 from vlp.train.checkpoints import MOMENTS_FILE, Files, Progress, save_checkpoint, save_model
 from vlp.train.config import TrainConfig
 from vlp.train.engine import EngineType
-from vlp.train.guards import STOPPED, GradientWatch, StopRequest, check_bad_share
+from vlp.train.guards import GradientWatch, check_bad_share
 from vlp.train.journal import Figures, Journal
 from vlp.train.meter import Meter
 from vlp.train.optimizer import learning_rate
 from vlp.train.run import Run
+from vlp.train.stopping import Stopped, StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,9 @@ class _Trainer:
         self.task, self.config, self.run, self.world = task, config, run, run.world
         self.total = config.total_steps(task.loader.schedule.steps_per_epoch)
         self.progress = replace(run.checkpoint.progress) if run.checkpoint else Progress()
-        self.stop = StopRequest()
+        self.eval_every = config.eval_every or max(task.loader.schedule.steps_per_epoch, self.total // 50)
+        self.saved = self.progress.step
+        self.stop = StopRequest(self.world)
         if config.activation_checkpointing:
             task.model.network.recompute_activations()
         if self.world.device.type == "cuda" if config.compile is None else config.compile:
@@ -64,38 +67,43 @@ class _Trainer:
         self.next_save = time.monotonic() + 60
 
     def train(self) -> Progress:
-        config, progress = self.config, self.progress
-        eval_every = config.eval_every or max(self.task.loader.schedule.steps_per_epoch, self.total // 50)
+        first = self.progress.step
         with ExitStack() as held:
             held.enter_context(self.stop.listening())
-            journal = Journal(self.run.folder, progress.step, self.total, config, held) if self.world.leads else None
-            steps = held.enter_context(closing(self.task.loader.steps(progress.step, self.total)))
-            for step, batches in enumerate(self.meter.timed(steps), start=progress.step + 1):
-                tally = self._tally(batches)
-                sums, norm = self._step(step, batches, tally)
-                last = step == self.total
-                validates = self.task.validate and (last or step % eval_every == 0)
-                logs = last or validates or step % config.log_every == 0
-                saves = last or tally["stop"] or (step % config.save_every == 0 if config.save_every else tally["save"])
-                if logs or saves or self.watch.due:
-                    self.watch.check(progress)
-                if logs:
-                    figures = self._figures(sums, norm, tally) | (self._validate() if validates else {})
-                    if journal:
-                        journal.write(step, figures)
-                if saves:
-                    self._save()
-                if tally["stop"] and not last:
-                    log.info("Saved at step %d and stopped; the same command goes on from here", step)
-                    raise SystemExit(STOPPED)
-                if journal:
-                    journal.advance()
-        if progress.best_step is None:
+            journal = Journal(self.run.folder, first, self.total, self.config, held) if self.world.leads else None
+            steps = held.enter_context(closing(self.task.loader.steps(first, self.total)))
+            timed = self.meter.timed(steps)
+            try:
+                for step in self.world.watchdog.watched(range(first + 1, self.total + 1)):
+                    self._advance(step, *self.stop.unless_asked(lambda: next(timed), self._count), journal)
+            except Stopped:
+                self.watch.check(self.progress)
+                self._save()
+                log.info("Stopped after step %d, which is saved; the same command goes on from here", self.saved)
+                self.stop.exit(self.saved - first)
+        if self.progress.best_step is None:
             self._export()
-        return progress
+        return self.progress
 
-    def _tally(self, batches: list[Batch]) -> dict[str, float]:
-        """What all ranks have in this step, and whether any wants to stop or to save."""
+    def _advance(self, step: int, batches: list[Batch], tally: dict[str, float], journal: Journal | None) -> None:
+        config, last = self.config, step == self.total
+        sums, norm = self._step(step, batches, tally)
+        validates = self.task.validate and (last or step % self.eval_every == 0)
+        logs = last or validates or step % config.log_every == 0
+        saves = last or (step % config.save_every == 0 if config.save_every else tally["save"])
+        if logs or saves or self.watch.due:
+            self.watch.check(self.progress)
+        if logs:
+            figures = self._figures(sums, norm, tally) | (self._validate() if validates else {})
+            if journal:
+                journal.write(step, figures)
+        if saves:
+            self._save()
+        if journal:
+            journal.advance()
+
+    def _count(self, batches: list[Batch]) -> dict[str, float]:
+        """What this rank has in a step, and whether it thinks a checkpoint is due."""
         tally: Counter[str] = Counter()
         for batch in batches:
             for fault in batch.faults:
@@ -104,8 +112,7 @@ class _Trainer:
             tally.update(pairs=batch.pairs, tokens=batch.tokens, unknown_tokens=batch.unknown_tokens)
             tally.update(good=len(batch.keys) - batch.keys.count(None), bad=len(batch.faults))
             tally.update(flops=round(training_flops(self.task.model.network, batch)))
-        wishes = {"wait": self.meter.last_wait, "stop": bool(self.stop), "save": time.monotonic() > self.next_save}
-        return self.world.total({**tally, **wishes})
+        return {**tally, "wait": self.meter.last_wait, "save": time.monotonic() > self.next_save}
 
     def _step(self, step: int, batches: list[Batch], tally: dict[str, float]) -> tuple[dict[str, Tensor], Tensor]:
         progress, loader = self.progress, self.task.loader
@@ -152,7 +159,9 @@ class _Trainer:
         self.world.by_leader(lambda: save_model(self.run.folder / "model", files))
 
     def _save(self) -> None:
-        began = time.monotonic()
+        if self.saved == self.progress.step:
+            return
+        began, self.saved = time.monotonic(), self.progress.step
         with self.meter.paused():
             files = self._model_files() | {MOMENTS_FILE: self.engine.moments()}
             root, keep = self.run.folder / "checkpoints", self.config.keep_checkpoints

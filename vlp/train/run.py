@@ -1,6 +1,5 @@
 """A run's output folder: whose it is, and how far it has come."""
 
-import fcntl
 import json
 import logging
 from collections.abc import Iterator
@@ -11,9 +10,10 @@ from typing import Any
 
 import yaml
 
+from vlp.data.redact import redacted
 from vlp.errors import UserError
 from vlp.settings import fixed_settings
-from vlp.system import write_atomically
+from vlp.system import locked, write_atomically
 from vlp.train.checkpoints import Checkpoint, list_checkpoints, newest_good_checkpoint
 from vlp.train.world import World
 
@@ -47,13 +47,13 @@ def open_run(folder: Path, config: Any, data: dict[str, str], world: World) -> I
         def claim() -> tuple[bool, Checkpoint | None]:
             settings = _plain(fixed_settings(config) | data)
             _check_owner(folder, settings)  # before anything is written into it
-            held.enter_context(_locked(folder))
+            held.enter_context(locked(folder))
             if _check_owner(folder, settings):
                 log.info("%s is already finished; nothing was changed", folder)
                 return True, None
             checkpoint = newest_good_checkpoint(folder / "checkpoints")
             _write_json(folder / _RECORD, {"format_version": FORMAT_VERSION, "finished": False, "settings": settings})
-            as_yaml = yaml.safe_dump(_plain(asdict(config)), sort_keys=False, allow_unicode=True)
+            as_yaml = yaml.safe_dump(_without_credentials(_plain(asdict(config))), sort_keys=False, allow_unicode=True)
             write_atomically(folder / "config.yaml", as_yaml.encode())
             return False, checkpoint
 
@@ -73,7 +73,7 @@ def _check_owner(folder: Path, settings: dict[str, Any]) -> bool:
     if record["format_version"] > FORMAT_VERSION:
         raise UserError(f"{folder} was written by a newer vlp (format {record['format_version']}); upgrade vlp")
     before = record["settings"]
-    changed = [flag for flag in before if settings.get(flag) != before[flag]]
+    changed = [flag for flag in before if settings.get(flag, before[flag]) != before[flag]]
     if changed and _has_begun(folder):
         changes = "; ".join(f"{flag} was {before[flag]} and is now {settings.get(flag)}" for flag in changed[:4])
         raise UserError(f"{folder} holds another run: {changes}. Use its settings to resume, or another --output")
@@ -87,16 +87,9 @@ def _has_begun(folder: Path) -> bool:
     return has_lines or (folder / "model").exists() or bool(list_checkpoints(folder / "checkpoints"))
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """A POSIX lock holds across NFS, ends with its process, and is not inherited by loader workers."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a") as file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise UserError(f"another job is writing to {folder}; wait for it, or choose another --output") from None
-        yield
+def _without_credentials(settings: dict[str, Any]) -> dict[str, Any]:
+    data = {name: redacted(value) if isinstance(value, str) else value for name, value in settings["data"].items()}
+    return settings | {"data": data}
 
 
 def _plain(value: Any) -> Any:

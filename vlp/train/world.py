@@ -3,8 +3,11 @@
 import atexit
 import logging
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -12,8 +15,12 @@ from torch import distributed
 
 from vlp.errors import UserError
 from vlp.system import keep_freed_memory, usable_cores
+from vlp.train.watchdog import Watchdog
 
 T = TypeVar("T")
+
+DEFAULT_TIMEOUT = 900.0
+_MOST_TOTALS = 32
 
 
 @dataclass(frozen=True)
@@ -23,9 +30,10 @@ class World:
     cores: int = 1  # this rank's share of its node
     device: torch.device = torch.device("cpu")
     hosts: Any = None  # a gloo group: agreeing through it never waits for a GPU
+    watchdog: Watchdog = field(default_factory=Watchdog)
 
     @classmethod
-    def join(cls, threads: int | None = None) -> "World":
+    def join(cls, threads: int | None = None, timeout: float = DEFAULT_TIMEOUT) -> "World":
         rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
         device = _device(int(os.environ.get("LOCAL_RANK", 0)))
@@ -35,29 +43,28 @@ class World:
         keep_freed_memory()
         if rank:
             logging.getLogger("vlp").setLevel(logging.WARNING)
-        if size == 1:
-            return cls(cores=cores, device=device)
-        start_process_group(device)
-        return cls(rank, size, cores, device, distributed.new_group(backend="gloo"))
+        return cls(rank, size, cores, device, *_connected(rank, size, device, timeout))
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
     def total(self, numbers: dict[str, float]) -> dict[str, float]:
-        """Each number summed over the ranks."""
+        """Each number summed over the ranks. A rank may leave out the last names, for which it gives 0."""
         if self.size == 1:
             return numbers
-        values = torch.tensor(list(numbers.values()), dtype=torch.float64)
-        distributed.all_reduce(values, group=self.hosts)
-        return dict(zip(numbers, values.tolist(), strict=True))
+        values = torch.tensor([*numbers.values(), *[0] * (_MOST_TOTALS - len(numbers))], dtype=torch.float64)
+        with self._waiting():
+            distributed.all_reduce(values, group=self.hosts)
+        return dict(zip(numbers, values.tolist(), strict=False))
 
     def gather(self, items: list[T]) -> list[T]:
         """Every rank's items, on every rank."""
         if self.size == 1:
             return items
         shares: list[Any] = [None] * self.size
-        distributed.all_gather_object(shares, items, group=self.hosts)
+        with self._waiting():
+            distributed.all_gather_object(shares, items, group=self.hosts)
         return [item for share in shares for item in share]
 
     def by_leader(self, work: Callable[[], T]) -> T:
@@ -70,23 +77,40 @@ class World:
                 outcome[0] = work()
             except (UserError, OSError) as error:
                 outcome[1] = error
-        distributed.broadcast_object_list(outcome, group=self.hosts, src=0)
+        with self._waiting():
+            distributed.broadcast_object_list(outcome, group=self.hosts, src=0)
         if outcome[1]:
             raise outcome[1]
         return outcome[0]
 
-    def leader_first(self, work: Callable[[], T]) -> T:
-        """Every rank does the work, but rank 0 before the rest, so that what it downloads is downloaded once."""
-        results: list[T] = []
-        self.by_leader(lambda: results.append(work()))
-        return results[0] if self.leads else work()
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        try:
+            with self.watchdog.excused():
+                yield
+        except RuntimeError:
+            raise UserError(f"rank {self.rank} has lost another rank, whose own log may say why") from None
 
 
-def start_process_group(device: torch.device) -> None:
+@cache
+def _connected(rank: int, size: int, device: torch.device, timeout: float) -> tuple[Any, Watchdog]:
+    """Ranks wait for each other through `hosts` for as long as the watchdog knows that all are alive."""
+    hosts = heartbeats = None
+    if size > 1:
+        start_process_group(device, max(timeout, DEFAULT_TIMEOUT) + 60)  # so that the watchdog speaks first
+        hosts = distributed.new_group(backend="gloo", timeout=timedelta(days=7))
+        heartbeats = distributed.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+    watchdog = Watchdog()
+    watchdog.start(rank, timeout, heartbeats)
+    return hosts, watchdog
+
+
+def start_process_group(device: torch.device, timeout: float = DEFAULT_TIMEOUT) -> None:
     if not distributed.is_initialized():
         alone = int(os.environ.get("WORLD_SIZE", 1)) == 1  # one process needs no address and no port
         place: dict[str, Any] = {"store": distributed.HashStore(), "rank": 0, "world_size": 1} if alone else {}
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", **place)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        distributed.init_process_group(backend, timeout=timedelta(seconds=timeout), **place)
         atexit.register(lambda: distributed.destroy_process_group() if distributed.is_initialized() else None)
 
 

@@ -1,0 +1,6 @@
+"""`python -m vlp`, which is how torchrun starts the ranks of a Slurm job."""
+
+from vlp.cli import main
+
+if __name__ == "__main__":
+    main()

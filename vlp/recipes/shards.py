@@ -1,0 +1,112 @@
+"""Pretraining's data: shards, a mixture of them, or the built-in shapes."""
+
+import hashlib
+import logging
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from vlp.data.mixture import Mixture
+from vlp.data.redact import parts_of, redacted
+from vlp.data.remote import DEFAULT_TIMEOUT
+from vlp.data.shapes.samples import Shapes
+from vlp.data.shard_list import Counted, list_shards
+from vlp.data.shard_source import ShardSource
+from vlp.data.source import FirstOf, ListSource, Source
+from vlp.errors import UserError
+from vlp.recipes.recipe import DataConfig
+from vlp.settings import at_least, free
+from vlp.train.world import World
+
+log = logging.getLogger(__name__)
+
+
+class Sources(NamedTuple):
+    train: Source
+    val: Source | None
+    identity: dict[str, str]  # tells the training data from any other, wherever it lies
+
+
+@dataclass
+class ShardsConfig(DataConfig):
+    """The data.
+
+    Args:
+        shards: WebDataset shards: a brace pattern of paths, URLs or pipe: commands, a glob or a folder. Join several
+            sources with `::`.
+        weights: Each source's share of the samples, as in 3::1. Without them, a pass has every sample once.
+        val_shards: Held-out shards, for the validation loss and sample captions.
+        val_samples: How many of their samples are used.
+        captions_per_image: Of an image with more, each pass takes this many at random.
+        remote_timeout: The seconds that a transfer may go with no new bytes, before it is tried again.
+        skip_uncounted: Go on where a shard holds more samples than its count file says, and leave those out.
+    """
+
+    shards: str | None = free(None)
+    weights: str | None = None
+    val_shards: str | None = free(None)
+    val_samples: int = free(2048)
+    captions_per_image: int = 5
+    remote_timeout: float = free(DEFAULT_TIMEOUT)
+    skip_uncounted: bool = free(False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_least(1, "--data.", self, "val_samples", "captions_per_image")
+        at_least(0.1, "--data.", self, "remote_timeout")
+
+    def open(self, batch_size: int, seed: int, world: World) -> Sources:
+        if not self.shards:
+            val = ListSource(Shapes("val", min(256, self.val_samples)))
+            return Sources(
+                ListSource(Shapes("train", self.scenes), seed), val, {"--data.shards": "the built-in shapes"}
+            )
+        patterns = parts_of(self.shards) if self.weights else [self.shards]
+        weights = self._weights(len(patterns))
+        lists = [self._listed(pattern, world) for pattern in patterns]
+        sources = [ShardSource(shards, batch_size, seed, self.skip_uncounted) for shards in lists]
+        for pattern, source, weight in zip(patterns, sources, weights, strict=False):
+            share = float(weight / sum(weights))
+            passes = share * sum(map(len, sources)) / len(source)
+            log.info("%s: %.1f%% of the samples, %.2f passes an epoch", redacted(pattern), 100 * share, passes)
+        held_out = None
+        if self.val_shards:
+            whole = ShardSource(self._listed(self.val_shards, world), 1, 0, self.skip_uncounted)
+            held_out = FirstOf(whole, self.val_samples)
+        train = Mixture(sources, weights, batch_size) if len(sources) > 1 else sources[0]
+        return Sources(train, held_out, world.by_leader(partial(_identity, lists)))
+
+    def _listed(self, pattern: str, world: World) -> list[Counted]:
+        return world.by_leader(partial(list_shards, pattern, self.remote_timeout))
+
+    def _weights(self, sources: int) -> list[Fraction]:
+        if not self.weights:
+            return []
+        try:
+            weights = [Fraction(weight) for weight in re.split(r"[:,\s]+", self.weights.strip("[] "))]
+        except (ValueError, ZeroDivisionError):
+            weights = []
+        if len(weights) != sources or min(weights) <= 0:
+            raise UserError(
+                f"--data.weights needs a number above 0 for each of the {sources} sources that `::` joins in "
+                f"--data.shards, as in 3::1; not {self.weights}"
+            )
+        return weights
+
+
+def _identity(lists: list[list[Counted]]) -> dict[str, str]:
+    every = [shard for shards in lists for shard in shards]
+    named = [[(location.name, samples) for location, samples in shards] for shards in lists]
+    total = sum(shard.samples for shard in every)
+    identity = {"--data.shards": f"{total:,} samples in {len(every):,} shards ({_digest(named)})"}
+    sizes = [location.stat().st_size for location, _ in every if isinstance(location, Path)]
+    if len(sizes) == len(every):
+        identity["the size of --data.shards"] = f"{sum(sizes):,} bytes ({_digest(sizes)})"
+    return identity
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:8]

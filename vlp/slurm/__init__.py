@@ -1,0 +1,1 @@
+"""A recipe as a Slurm job: `job` watches over it from the batch script, and `node` starts each node's ranks."""

@@ -1,0 +1,97 @@
+"""The batch script's part: start the nodes, have the run save before the time limit, and requeue."""
+
+import logging
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from vlp.errors import UserError
+from vlp.system import STOP_FILE_VARIABLE
+
+log = logging.getLogger(__name__)
+
+MAX_FRUITLESS_STARTS = 5
+_SECONDS_TO_REQUEUE = 20
+
+
+def run_job(arguments: list[str]) -> None:
+    """Run `vlp ARGUMENTS` on all of this job's nodes."""
+    if "SLURM_JOB_ID" not in os.environ or "SLURMD_NODENAME" not in os.environ:
+        raise UserError("this runs within a Slurm job; submit launch/pretrain.sbatch or finetune.sbatch with `sbatch`")
+    job = os.environ["SLURM_JOB_ID"]
+    notes = Path(f".vlp-job-{job}").resolve()  # they outlast a requeue
+    notes.mkdir(exist_ok=True)
+    stop_file = notes / "stop"
+    stop_file.unlink(missing_ok=True)
+    signal.signal(signal.SIGUSR1, lambda *_: stop_file.touch())
+    signal.signal(signal.SIGTERM, lambda *_: None)  # on `scancel` the ranks get it too, and need time to save
+    status = _run_nodes(arguments, stop_file)
+
+    steps_taken = stop_file.read_text() if stop_file.exists() else ""
+    if status is None or (status == 0 and steps_taken):
+        _requeue(job, notes, fruitful=steps_taken not in ("", "0"))
+        return
+    shutil.rmtree(notes)
+    if status:
+        raise UserError(f"job {job} did not finish, and is not requeued; the log above says why")
+
+
+def _run_nodes(arguments: list[str], stop_file: Path) -> int | None:
+    """The exit status, or None if the run was asked to stop and is still busy when the time is all but up."""
+    nodes, here = os.environ["SLURM_JOB_NUM_NODES"], os.environ["SLURMD_NODENAME"]
+    hosts = sorted(_scontrol("show", "hostnames").split(), key=lambda host: host != here)
+    address = re.search(r"NodeAddr=(\S+)", _scontrol("show", "node", here))
+    with socket.socket() as reserved:  # while it is bound no other job is given this port, but torchrun can listen
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("", 0))
+        rendezvous = [",".join(hosts), address[1] if address else here, str(reserved.getsockname()[1])]
+        srun = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole", "--cpu-bind=none"]
+        step = subprocess.Popen(
+            [
+                *srun,
+                "--kill-on-bad-exit",
+                "--export=ALL",
+                sys.executable,
+                "-m",
+                "vlp.slurm.node",
+                *rendezvous,
+                *arguments,
+            ],
+            env=os.environ | {STOP_FILE_VARIABLE: str(stop_file)},
+        )
+        while not (stop_file.exists() and time.time() > _time_limit(stop_file) - _SECONDS_TO_REQUEUE):
+            with suppress(subprocess.TimeoutExpired):
+                return step.wait(1)
+    return None
+
+
+def _time_limit(stop_file: Path) -> float:
+    """Slurm states it from version 23.02. Before that, take the warning to come when the shipped scripts ask for it."""
+    return float(os.environ.get("SLURM_JOB_END_TIME") or stop_file.stat().st_mtime + 180)
+
+
+def _requeue(job: str, notes: Path, fruitful: bool) -> None:
+    tally = notes / "fruitless"
+    fruitless = 0 if fruitful else 1 + (int(tally.read_text()) if tally.exists() else 0)
+    if fruitless >= MAX_FRUITLESS_STARTS:
+        shutil.rmtree(notes)
+        raise UserError(
+            f"job {job} ran out of time {fruitless} times in a row with no step saved; give a longer --time"
+        )
+    tally.write_text(str(fruitless))
+    log.info("Requeueing job %s, which will go on from its last checkpoint", job)
+    _scontrol("requeue", job)
+
+
+def _scontrol(*arguments: str) -> str:
+    done = subprocess.run(["scontrol", *arguments], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise UserError(f"`scontrol {' '.join(arguments)}` failed: {done.stderr}")
+    return done.stdout
