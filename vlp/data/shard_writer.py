@@ -2,23 +2,23 @@
 
 import io
 import json
-import os
 import shutil
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from PIL import ExifTags, Image
 
 from vlp.data.images import open_image
 from vlp.data.samples import Captioned
 from vlp.errors import BadSample, UserError
-from vlp.system import usable_cores
+from vlp.system import flush_to_disk, usable_cores, write_atomically
 
 FORMAT_VERSION = 1
 JPEG_QUALITY = 95
@@ -80,6 +80,50 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterat
         yield from (future.result() for future in pending)
 
 
+class ShardWriter:
+    """One shard and its count file. It is `NAME.part` until it is published."""
+
+    def __init__(self, tar: Path) -> None:
+        from webdataset import TarWriter  # it imports torch, for which `--help` and a mistyped flag should not wait
+
+        self._tar, self._partial, self.samples = tar, tar.with_suffix(".part"), 0
+        self._stream = self._partial.open("wb")
+        self._archive = TarWriter(self._stream, encoder=False, mtime=0)
+
+    def add(self, key: int, jpeg: bytes, caption: str, metadata: dict[str, Any]) -> None:
+        texts = {
+            "txt": " ".join(caption.split()),
+            "json": json.dumps({"caption": caption} | metadata, ensure_ascii=False),
+        }
+        members = {name: text.encode(errors="replace") for name, text in texts.items()}  # JSON can hold half an emoji
+        self._archive.write({"__key__": f"{key:09d}", "jpg": jpeg, **members})
+        self.samples += 1
+
+    def finish(self, more_stats: dict[str, Any]) -> None:
+        self._archive.close()
+        self._stream.close()
+        flush_to_disk(self._partial)
+        stats = {"format_version": FORMAT_VERSION, "count": self.samples, "successes": self.samples} | more_stats
+        write_atomically(stats_file(self._tar), (json.dumps(stats) + "\n").encode())
+        del self._archive  # it remembers every member
+
+    def publish(self, folder: Path) -> None:
+        stats_file(self._tar).replace(stats_file(folder / self._tar.name))
+        self._partial.replace(folder / self._tar.name)
+
+    def discard(self) -> None:
+        """Remove the shard, unless it is published."""
+        with suppress(AttributeError, OSError):  # it is finished, or the disk is full
+            self._archive.close()
+        with suppress(OSError):
+            self._stream.close()
+        self._partial.unlink(missing_ok=True)
+
+
+def stats_file(tar: Path) -> Path:
+    return tar.with_name(f"{tar.stem}_stats.json")
+
+
 def write_shards(samples: Iterable[Encoded], output: Path, samples_per_shard: int) -> list[int]:
     """Write `00000.tar`, `00000_stats.json` and so on, and return how many samples each shard holds.
 
@@ -90,16 +134,17 @@ def write_shards(samples: Iterable[Encoded], output: Path, samples_per_shard: in
     output.mkdir(parents=True, exist_ok=True)
     for leftover in output.glob(f"{_UNFINISHED}*"):
         shutil.rmtree(leftover)
-    with tempfile.TemporaryDirectory(prefix=_UNFINISHED, dir=output) as hidden:
-        sizes: list[int] = []
+    with tempfile.TemporaryDirectory(prefix=_UNFINISHED, dir=output) as hidden, ExitStack() as held:
+        writers: list[ShardWriter] = []
         keyed = enumerate(samples)
         for first in keyed:
-            batch = chain([first], islice(keyed, samples_per_shard - 1))
-            sizes.append(_write_shard(batch, Path(hidden), f"{len(sizes):05d}"))
+            writers.append(ShardWriter(Path(hidden, f"{len(writers):05d}.tar")))
+            held.callback(writers[-1].discard)
+            _fill(writers[-1], chain([first], islice(keyed, samples_per_shard - 1)))
         _refuse_existing_shards(output)  # another run may have finished meanwhile
-        for part in sorted(Path(hidden).iterdir(), reverse=True):  # shard 0 last, and each after its count
-            part.rename(output / part.stem)
-    return sizes
+        for writer in reversed(writers):  # shard 0 last
+            writer.publish(output)
+    return [writer.samples for writer in writers]
 
 
 def _refuse_existing_shards(output: Path) -> None:
@@ -109,27 +154,9 @@ def _refuse_existing_shards(output: Path) -> None:
         raise UserError(f"{output} already holds shards ({shard.name}); remove them or choose another --output")
 
 
-def _write_shard(keyed: Iterable[tuple[int, Encoded]], folder: Path, name: str) -> int:
-    from webdataset import TarWriter  # it imports torch, for which `--help` and a mistyped flag should not wait
-
-    size = 0
-    with (folder / f"{name}.tar.part").open("wb") as stream:
-        with TarWriter(stream, encoder=False, mtime=0) as tar:
-            for key, encoded in keyed:
-                tar.write({"__key__": f"{key:09d}", **_members(encoded)})
-                size += 1
-        stream.flush()
-        os.fsync(stream.fileno())
-    stats = {"format_version": FORMAT_VERSION, "count": size, "successes": size}
-    (folder / f"{name}_stats.json.part").write_text(json.dumps(stats) + "\n")
-    return size
-
-
-def _members(encoded: Encoded) -> dict[str, bytes]:
-    sample = encoded.sample
-    metadata = {"caption": sample.captions[0], "captions": sample.captions, "id": sample.id, "file": sample.file}
-    return {
-        "jpg": encoded.jpeg,
-        "txt": " ".join(sample.captions[0].split()).encode(errors="replace"),  # JSON can hold half of an emoji
-        "json": json.dumps(metadata, ensure_ascii=False).encode(errors="replace"),
-    }
+def _fill(writer: ShardWriter, keyed: Iterable[tuple[int, Encoded]]) -> None:
+    for key, encoded in keyed:
+        sample = encoded.sample
+        metadata = {"captions": sample.captions, "id": sample.id, "file": sample.file}
+        writer.add(key, encoded.jpeg, sample.captions[0], metadata)
+    writer.finish({})

@@ -7,12 +7,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from vlp.report.charts import draw_charts
 
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
 _HEADLINES = ("CIDEr", "BLEU-4", "METEOR", "SPICE", "ROUGE-L", "accuracy", "accuracy_with_wrong_image")
 _LABELS = {
     "val": "Validation",
@@ -37,14 +40,16 @@ def write_report(
     *,
     title: str,
     facts: Mapping[str, str],
-    history: Sequence[Mapping[str, float]],
-    scores: Mapping[str, Mapping[str, float]],
-    intervals: Mapping[str, Mapping[str, tuple[float, float]]],
     galleries: Mapping[str, Sequence[Example]],
+    history: Sequence[Mapping[str, float]] = (),
+    scores: Mapping[str, Mapping[str, float]] = _NOTHING,
+    intervals: Mapping[str, Mapping[str, tuple[float, float]]] = _NOTHING,
+    tables: Mapping[str, Sequence[Sequence[str]]] = _NOTHING,
 ) -> None:
     """Write the page to the file `path`, whole or not at all.
 
-    `history` is the lines of `metrics.jsonl`. `scores` and `intervals` are by split, then by metric.
+    `history` is the lines of `metrics.jsonl`. `scores` and `intervals` are by split, then by metric. A table's
+    first row is its header.
     """
     templates = Environment(
         loader=PackageLoader("vlp.report"),
@@ -65,6 +70,7 @@ def write_report(
         scores=scores,
         intervals=intervals,
         galleries=galleries,
+        tables=tables,
     )
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(page, encoding="utf-8", errors="replace")  # file names need not be valid Unicode

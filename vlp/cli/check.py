@@ -1,0 +1,92 @@
+"""`vlp check`: what shards hold, and every fault in them."""
+
+import argparse
+import json
+import logging
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from vlp.cli.parser import Parser
+from vlp.data.check import Fault, Findings, inspect, repeated_keys
+from vlp.data.redact import redacted
+from vlp.data.shard_list import find_shards
+from vlp.errors import UserError
+from vlp.report import Example, write_report
+
+log = logging.getLogger(__name__)
+
+_EXAMPLES, _FAULTS_ON_THE_PAGE = 48, 200
+_QUANTILES = {"least": 0, "5%": 0.05, "median": 0.5, "95%": 0.95, "most": 1}
+
+
+def main(arguments: list[str]) -> None:
+    flags = _parse(arguments)
+    pattern = "::".join(flags.shards)
+    shards, total, digests = find_shards(pattern), Findings(), []
+    for findings, keys in tqdm(
+        inspect(shards, _EXAMPLES), total=len(shards), unit=" shards", disable=None, leave=False
+    ):
+        total.add(findings)
+        digests.append(keys)
+    repeats = list(repeated_keys(shards, digests))
+    total.faults += repeats
+    counts = {"shards": len(shards), "samples": total.samples, "usable": total.usable, "captions": total.words.total()}
+    counts["repeated_keys"] = len(repeats)
+    sizes = {"image_width": total.widths, "image_height": total.heights, "caption_words": total.words}
+    spreads = {name: _spread(tally) for name, tally in sizes.items() if tally}
+    if flags.json:
+        print(json.dumps(counts | spreads | {"faults": [fault._asdict() for fault in total.faults]}))
+    else:
+        _print(counts, spreads, total.faults)
+    _write_page(flags.output, redacted(pattern), counts, spreads, total)
+    log.info("A page of samples is in %s", flags.output)
+    if total.faults:
+        raise UserError(f"found {len(total.faults):,} fault(s); each is named above")
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = Parser(prog="vlp check", description="Read every sample of some shards, and report each fault.")
+    add = parser.add_argument
+    add("shards", nargs="+", help="a brace pattern of paths, URLs or pipe: commands, a glob or a folder")
+    add("--output", type=Path, metavar="PAGE", default=Path("check.html"), help="the page (default: %(default)s)")
+    add("--json", action="store_true", help="print one JSON object")
+    flags = parser.parse_args(arguments)
+    if flags.output.is_dir() or not flags.output.parent.is_dir():
+        parser.error(f"--output must name a file in a folder that exists, not {flags.output}")
+    return flags
+
+
+def _spread(tally: Counter[int]) -> dict[str, int]:
+    values = np.quantile(list(tally), list(_QUANTILES.values()), weights=list(tally.values()), method="inverted_cdf")
+    return dict(zip(_QUANTILES, values.tolist(), strict=True))
+
+
+def _size_table(spreads: dict[str, dict[str, int]]) -> list[list[str]]:
+    rows = [[name.replace("_", " "), *(f"{value:,}" for value in spread.values())] for name, spread in spreads.items()]
+    return [["", *_QUANTILES], *rows]
+
+
+def _print(counts: dict[str, int], spreads: dict[str, dict[str, int]], faults: list[Fault]) -> None:
+    for shard, key, reason in faults:
+        print(f"{shard}{'' if key is None else f':{key}'}: {reason}")
+    print(", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items()))
+    for name, *cells in _size_table(spreads):
+        print(f"{name:<14}" + "".join(f"{cell:>8}" for cell in cells))
+
+
+def _write_page(
+    path: Path, data: str, counts: dict[str, int], spreads: dict[str, dict[str, int]], total: Findings
+) -> None:
+    facts = {name.replace("_", " "): f"{count:,}" for name, count in (counts | {"faults": len(total.faults)}).items()}
+    faults = [[shard, key or "", reason] for shard, key, reason in total.faults[:_FAULTS_ON_THE_PAGE]]
+    heading = "Faults" if len(faults) == len(total.faults) else f"The first {len(faults)} faults"
+    write_report(
+        path,
+        title="Shards",
+        facts={"data": data} | facts,
+        tables={"Sizes": _size_table(spreads), heading: [["shard", "key", "fault"], *faults]},
+        galleries={"Samples": [Example(name, frames, first, rest) for name, frames, (first, *rest) in total.shown]},
+    )

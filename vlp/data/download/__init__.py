@@ -1,0 +1,1 @@
+"""From a table of links and captions to shards."""
