@@ -2,7 +2,7 @@ data:
   scenes: 48000
 train:
   epochs: 1
-  batch_size: 32
+  batch_size: 16
   learning_rate: 1.0e-3
   tower_rate: 4
   warmup: 0.1

@@ -59,7 +59,8 @@ class LaneOrder:
 
         rounds, rest = divmod(self._total, self._lanes * self._chunk)
         self._lengths = rounds * self._chunk + np.clip(rest - self._chunk * np.arange(self._lanes), 0, self._chunk)
-        around = random.permutation(self._lanes)
+        # Neighbours in a step are neighbours on the ring, so a node keeps to few shards; and every step spans the ring.
+        around = np.argsort(np.arange(self._lanes) % (batch_size // self._chunk), kind="stable")
         self._lane_starts = np.empty_like(around)
         self._lane_starts[around] = random.integers(self._total) + _starts(self._lengths[around])
         self._block_order = lru_cache(maxsize=4 * self._lanes)(self._shuffle_block)

@@ -86,7 +86,7 @@ class QuestionWriter:
         return words[: self.max_tokens - 1] + self.tokenizer.encode("?")[-1:]
 
     def to_classify(self, question: str) -> Sentence:
-        """Asked at its first token, where the answer head reads it."""
+        """Its one target, which only marks it for the answer head, is at the first token."""
         tokens = [self.tokenizer.specials.start, *self.prompt(question)]
         return Sentence(tokens, [0] + [NO_TARGET] * (len(tokens) - 1), bidirectional=True)
 

@@ -18,6 +18,14 @@ from vlp.system import allow_many_open_files
 log = logging.getLogger(__name__)
 
 
+def kept_for(batch_size: int) -> int:
+    """For how many places of the run a shard stays open after it was last wanted.
+
+    A lane reads from two shards for the length of a block, and a worker takes only some of the steps.
+    """
+    return 4 * BLOCK * chunk_and_lanes(batch_size)[1]
+
+
 @dataclass
 class _Held:
     shard: Future[Shard]
@@ -38,8 +46,7 @@ class ShardSource:
         self._order = lru_cache(maxsize=2)(lambda epoch: LaneOrder(counts, batch_size, seed, epoch))
         self._held: dict[int, _Held] = {}
         chunk, lanes = chunk_and_lanes(batch_size)
-        # A lane reads from two shards for the length of a block, and a worker takes only some of the steps.
-        self._patience = 4 * BLOCK * lanes
+        self._patience = kept_for(batch_size)
         is_remote = any(isinstance(shard.location, Remote) for shard in shards)
         self._ahead = is_remote * (self._total // len(shards) // 2 // chunk) * chunk * lanes  # half a shard, same lane
 

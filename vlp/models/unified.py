@@ -71,9 +71,12 @@ class Unified(Captioner):
             self.answer_head[-1].bias = nn.Parameter(torch.tensor(log_priors))
 
     def answer_logits(self, visual: Visual, text: Text) -> Tensor:
-        """fp32 [targets, answers], for questions that are asked at their first token."""
+        """fp32 [targets, answers], from the mean of each question's tokens, which learns far sooner than the first."""
         assert self.answer_head is not None
-        return self.answer_head(self.read(visual, text)).float()
+        rows = self.stack.read_text(text, self._prefix(visual)).index_select(0, text.rows.flatten())
+        together = (text.sentence[:, :, None] == text.sentence[:, None, :]).to(rows.dtype)
+        means = (together / together.sum(dim=2, keepdim=True) @ rows.unflatten(0, text.rows.shape)).flatten(0, 1)
+        return self.answer_head(means.index_select(0, text.places[text.asked])).float()
 
     def recompute_activations(self) -> None:
         """Keep only each block's input for the backward pass: a third more arithmetic, and far less memory."""

@@ -12,12 +12,13 @@ Asker = Callable[[Scene, Random], tuple[str, str]]
 
 
 def questioned_scene(random: Random, key: str) -> tuple[Media, tuple[Question, ...]]:
-    scene = random_scene(random)
-    questions = []
-    for kind, ask, answer_type in _KINDS:
-        text, answer = ask(scene, random)
-        questions.append(Question(f"{key}-{kind}", key, text, (answer,), answer_type, kind))
-    return scene.draw(), tuple(questions)
+    """A training scene is asked several of each kind, which is what teaches a model to tell its things apart."""
+    scene, questions = random_scene(random), {}
+    for turn in range(4 if key.startswith("train") else 1):
+        for kind, ask, answer_type in _KINDS:
+            text, answer = ask(scene, random)
+            questions.setdefault(text, Question(f"{key}-{kind}-{turn}", key, text, (answer,), answer_type, kind))
+    return scene.draw(), tuple(questions.values())
 
 
 def _colour(scene: Scene, random: Random) -> tuple[str, str]:

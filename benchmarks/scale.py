@@ -1,0 +1,92 @@
+"""The data order at a cluster's scale: starting and resuming on 10,000 shards, and what 512 ranks × 8 workers read."""
+
+import io
+import json
+import math
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import webdataset
+from measure import options
+from PIL import Image
+
+from vlp.data.loader import Loader, Share
+from vlp.data.order import LaneOrder, Schedule
+from vlp.data.sentences import CaptionWriter
+from vlp.data.shard_list import list_shards
+from vlp.data.shard_source import ShardSource, kept_for
+from vlp.data.tar import BLOCK
+from vlp.data.tokenizer import Tokenizer
+from vlp.data.viewer import Viewer
+
+SHARDS, SAMPLES_EACH = 10_000, 10_000
+RANKS, WORKERS, RANKS_A_NODE = 512, 8, 8
+# A sample of img2dataset's at 256 pixels is three members, each with a PAX record: six headers and three records.
+SAMPLE_BYTES, HEADER_BYTES = 30_000, 6 * BLOCK + 3 * 32
+
+
+def write_data(folder: Path) -> None:
+    """Every shard is a link to one file, but has a count file of its own."""
+    Image.new("RGB", (256, 256), "teal").save(jpeg := io.BytesIO(), "JPEG")
+    with webdataset.TarWriter(str(folder / "real")) as writer:
+        for key in range(SAMPLES_EACH):
+            writer.write({"__key__": f"{key:09d}", "jpg": jpeg.getvalue(), "txt": "a teal square", "json": {}})
+    for shard in range(SHARDS):
+        (folder / f"{shard:05d}.tar").hardlink_to(folder / "real")
+        (folder / f"{shard:05d}_stats.json").write_text(json.dumps({"successes": SAMPLES_EACH}))
+
+
+def first_batch(folder: str, share_of_pass: float) -> None:
+    """As one of 8 ranks, with `base`'s batch, and with nothing but the operating system's cache."""
+    before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    source = ShardSource(list_shards(f"{folder}/{{00000..{SHARDS - 1:05d}}}.tar"), 1024, seed=0)
+    writer = CaptionWriter(Tokenizer.spelling([]), 40)
+    loader = Loader(source, Viewer(224), writer, 0, 1024, Share(128, rank=3, ranks=8), augment=True)
+    first = int(share_of_pass * loader.schedule.steps_per_epoch)
+    steps = loader.steps(first, first + 100)
+    next(steps)
+    seconds = time.perf_counter() - began
+    assert sum(batch.pairs for step in steps for batch in step) == 99 * 128
+    grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    print(f"at {share_of_pass:.1%} of the pass: first batch in {seconds:.1f} s; {grown:.0f} MB after 100", flush=True)
+
+
+def simulate(name: str, counts: list[int], batch_size: int) -> None:
+    """The real order and schedule, with no files. A node's readers share one walk of a shard's headers, or one copy."""
+    starts, schedule = np.cumsum([0, *counts]), Schedule(sum(counts), batch_size)
+    order, dealt = LaneOrder(counts, batch_size, seed=0, epoch=0), np.zeros(sum(counts), np.uint8)
+    last_read, opened = {}, 0
+    patience = kept_for(batch_size) // batch_size  # in steps
+    for step in range(schedule.steps_per_epoch):  # a rank's workers take its steps in turn
+        for rank in range(RANKS):
+            for shard, number in map(order.locate, schedule.micro_batch(step, rank, RANKS)[1]):
+                dealt[starts[shard] + number] += 1
+                if step - last_read.get(key := (rank // RANKS_A_NODE, shard), -math.inf) > patience:
+                    opened += counts[shard]
+                last_read[key] = step
+    assert (dealt == 1).all()
+    copies = opened / sum(counts)
+    seekable = (SAMPLE_BYTES + copies * HEADER_BYTES) / (SAMPLE_BYTES + HEADER_BYTES)
+    print(
+        f"{name}, batch {batch_size:,}: each sample once; {seekable:.2f}x the data from files, {copies:.2f}x by pipe:"
+    )
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 3 and Path(sys.argv[1]).is_dir():
+        sys.exit(first_batch(sys.argv[1], float(sys.argv[2])))
+    cases = options(__doc__, ["start", "cc3m", "large"]).cases
+    if "start" in cases:
+        with tempfile.TemporaryDirectory() as scratch:
+            write_data(Path(scratch))
+            for share in ("0", "0.001", "0.998"):
+                subprocess.run([sys.executable, __file__, scratch, share], check=True)
+    for batch in (4096, 16_384) if "cc3m" in cases else ():
+        simulate("332 shards, 2.9 million samples", np.random.default_rng(0).integers(8500, 9000, 332).tolist(), batch)
+    if "large" in cases:
+        simulate("10,000 shards, 100 million samples", [SAMPLES_EACH] * SHARDS, 16_384)
