@@ -46,6 +46,4 @@ if __name__ == "__main__":
         trained = sum(value.numel() for value in network.parameters() if value.requires_grad)
         frozen = sum(value.numel() for value in network.parameters()) - trained
         pair = kept_bytes(network, 2) - kept_bytes(network, 1)
-        print(
-            f"{preset}: {trained / 1e6:.0f} million weights trained, {frozen / 1e6:.0f} frozen; {pair / 1e6:.0f} MB a pair"
-        )
+        print(f"{preset}: {trained / 1e6:.0f} million trained, {frozen / 1e6:.0f} frozen; {pair / 1e6:.0f} MB a pair")

@@ -12,6 +12,7 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import av
 import psutil
 import torch
 from PIL import Image
@@ -34,6 +35,16 @@ def encoded(image=None, format="JPEG", **options):
     buffer = io.BytesIO()
     (image or Image.new("RGB", (24, 16), "red")).save(buffer, format, **options)
     return buffer.getvalue()
+
+
+def write_clip(path):
+    """A second of shapes."""
+    with av.open(path, "w") as container:
+        stream = container.add_stream("mpeg4", rate=12, width=128, height=128)
+        for sample in Shapes("clip", 12):
+            container.mux(stream.encode(av.VideoFrame.from_image(sample.media)))
+        container.mux(stream.encode())
+    return path
 
 
 def write_tar(path, members, format=tarfile.PAX_FORMAT):

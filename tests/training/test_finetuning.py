@@ -31,6 +31,11 @@ def finetune(vlp_command, data, tmp_path):
     return partial(vlp_command, "finetune", "coco", *SHORT, *data, "--output", tmp_path / "run")
 
 
+def micro_batch(name):
+    """Contrastive negatives are one micro-batch of every rank, so accumulating would change them."""
+    return f"--train.micro_batch_size={3 if name == 'contrastive' else 2}"
+
+
 def test_two_processes_give_the_losses_and_scores_of_one(vlp_command, data, saved_model, tmp_path):
     common = [*SHORT, f"--init={saved_model}", "--train.threads=1"]
     frozen = ["--model.freeze_tower=true", f"--data.cache={tmp_path / 'cache'}"]
@@ -38,6 +43,7 @@ def test_two_processes_give_the_losses_and_scores_of_one(vlp_command, data, save
         "coco": ["finetune", "coco", *common, *data],
         "frozen": ["finetune", "coco", *common, *data, *frozen],
         "scst": ["finetune", "coco", *common, *data, "--objective=scst"],
+        "contrastive": ["finetune", "coco", *common, *data, "--contrastive=1"],
         "video": ["finetune", "video", *common, "--data.scenes=13"],
         "vqa": ["finetune", "vqa", *common, "--data.scenes=13"],
     }
@@ -46,7 +52,7 @@ def test_two_processes_give_the_losses_and_scores_of_one(vlp_command, data, save
     pair = commands | {"resumed": commands["coco"]}
     launch_several(
         accelerate(2),
-        *([*one, "--train.micro_batch_size=2", f"--output={tmp_path / 'two' / name}"] for name, one in pair.items()),
+        *([*one, micro_batch(name), f"--output={tmp_path / 'two' / name}"] for name, one in pair.items()),
     )
     shutil.rmtree(tmp_path / "cache")
     for name, command in pair.items():

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.xdist_group("deepspeed")
 STEPS = 8
 ONE_RANK = {
     "plain": [],
+    "contrastive": ["--contrastive=1"],
     "workers and accumulation": ["--data.workers=2", "--train.micro_batch_size=5"],
     "bf16": ["--train.precision=bf16"],
     "bf16 accumulated": ["--train.precision=bf16", "--train.micro_batch_size=1"],
@@ -29,6 +30,7 @@ ONE_RANK = {
 }
 TWO_RANKS = {
     "two ranks": [],
+    "contrastive on two ranks": ["--contrastive=1"],
     "two ranks, workers, accumulation, zero 2": [
         "--data.workers=2",
         "--train.micro_batch_size=3",
@@ -89,6 +91,12 @@ def test_bf16_stays_close_with_sixteen_accumulation_steps(runs, name):
 def test_each_pass_sees_every_sample_and_the_broken_one_once(runs, name):
     assert history(runs / name, "samples") == [16, 32, 48, 49, 65, 81, 97, 98]
     assert history(runs / name, "bad_samples")[3::4] == [1, 2]
+
+
+@pytest.mark.parametrize("figure", ["contrastive", "grad_norm"])
+def test_contrastive_negatives_come_from_all_ranks(runs, figure):
+    alone = history(runs / "contrastive", figure)
+    assert history(runs / "contrastive on two ranks", figure) == pytest.approx(alone, abs=1e-3, rel=1e-3)
 
 
 def test_weights_trained_in_bf16_are_exported_in_fp32(runs):

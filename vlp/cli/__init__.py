@@ -19,6 +19,9 @@ COMMANDS = {
     "evaluate": "score a saved model on a data set",
     "caption": "describe images and clips",
     "answer": "answer questions about images",
+    "explain": "show where a model finds each word",
+    "search": "find images and clips in a folder by a sentence",
+    "serve": "try a model in the browser, or through JSON",
     "score": "score any system's results file",
     "job": "within a Slurm batch script, run a recipe on all of the job's nodes",
 }

@@ -78,6 +78,4 @@ def _print_answers(answered: Iterable[tuple[Question, "Answer"]], as_json: bool)
 
 
 def _as_json(question_id: int | str, answer: "Answer") -> str:
-    runners_up = [{"answer": text, "confidence": round(confidence, 6)} for text, confidence in answer.runners_up]
-    record = {"question_id": question_id, "answer": answer.text, "confidence": round(answer.confidence, 6)}
-    return json.dumps(record | {"runners_up": runners_up})
+    return json.dumps({"question_id": question_id} | answer.as_record())

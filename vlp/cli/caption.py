@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 from dataclasses import fields
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +30,19 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="print lines of {file, caption, confidence}")
     parser.add_argument("--seed", type=int, default=0, help="for --sample")
     add_search_flags(parser)
+    steer = parser.add_argument_group("steering").add_argument
+    steer("--count", type=positive, default=1, help="different captions for each file, a line each")
+    steer("--style", help="one that the model was finetuned on, such as positive")
+    steer("--prefix", default="", metavar="TEXT", help="what each caption begins with")
+    for flag, verb in (("--include", "must"), ("--exclude", "must not")):
+        steer(
+            flag, type=_commas, nargs="+", action="extend", default=[], metavar="WORD", help=f"words that {verb} appear"
+        )
     _caption(parser.parse_intermixed_args(arguments))
+
+
+def _commas(text: str) -> list[str]:
+    return text.split(",")
 
 
 def add_search_flags(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +82,9 @@ def load_model(flags: argparse.Namespace) -> "Model":
 def _caption(flags: argparse.Namespace) -> None:
     model = load_model(flags)
     files = walk(flags.files, MEDIA_SUFFIXES if model.network.tower else FEATURE_SUFFIXES)
-    results = model.stream(files, batch_size=flags.batch_size, seed=flags.seed, **decoding_flags(flags))
+    options = {name: getattr(flags, name) for name in ("batch_size", "seed", "count", "style", "prefix")}
+    options |= {name: list(chain.from_iterable(getattr(flags, name))) for name in ("include", "exclude")}
+    results = model.stream(files, **options, **decoding_flags(flags))
     done = failed = 0
     for file, result in tqdm(results, unit=" files", disable=None, delay=3, leave=False):
         if isinstance(result, BadSample):
@@ -77,8 +92,9 @@ def _caption(flags: argparse.Namespace) -> None:
             log.error("skipped %s", result)
             continue
         done, name = done + 1, str(file)
-        record = {"file": name, "caption": result.text, "confidence": round(result.confidence, 6)}
-        print_result(json.dumps(record) if flags.json else f"{name}\t{result.text}")
+        for text, confidence in result:
+            record = {"file": name, "caption": text, "confidence": round(confidence, 6)}
+            print_result(json.dumps(record) if flags.json else f"{name}\t{text}")
     if failed:
         raise UserError(f"{failed:,} of {done + failed:,} files could not be read")
     if not done:

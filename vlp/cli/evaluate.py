@@ -4,8 +4,10 @@ import argparse
 import json
 from dataclasses import fields, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any, get_args
 
+from vlp.cli import pointing
 from vlp.cli.caption import add_model_flags, add_search_flags, decoding_flags
 from vlp.cli.finetune import chosen_recipe
 from vlp.cli.settings import DataclassParser
@@ -20,10 +22,17 @@ from vlp.train.checkpoints import list_checkpoints
 from vlp.train.world import World
 
 _FOR_TRAINING: set[str | int] = {"hold_out", "cache", "cache_gb", "captions_per_image", "scenes"}
+_FOR_TRAINING |= {"labels", "label_images", "text"}
 
 
 def main(arguments: list[str]) -> None:
-    name, recipe = chosen_recipe("vlp evaluate", arguments)
+    if arguments[:1] == ["pointing"]:
+        pointing.main(arguments[1:])
+    else:
+        _evaluate(*chosen_recipe("vlp evaluate", arguments, "pointing"), arguments)
+
+
+def _evaluate(name: str, recipe: ModuleType, arguments: list[str]) -> None:
     flags = _parse(name, recipe.Data, arguments[1:])
     every_checkpoint = flags.every_checkpoint
     models = list_checkpoints(Path(flags.model) / "checkpoints") if every_checkpoint else [flags.model]

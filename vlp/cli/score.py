@@ -3,17 +3,24 @@
 import json
 import logging
 from argparse import Namespace
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any, get_args
 
+from vlp.cli import agreement
 from vlp.cli.parser import Parser
 from vlp.data.annotations import read_captions, read_questions
+from vlp.data.annotations.labels import read_labels
+from vlp.data.files import IMAGE_SUFFIXES, Folder
 from vlp.data.samples import Captioned, Split
 from vlp.errors import UserError, some
 from vlp.metrics import java
 from vlp.metrics.captions import score_captions
-from vlp.metrics.results import Id, read_answer_results, read_caption_results
+from vlp.metrics.diversity import score_diversity
+from vlp.metrics.objects import chair, word_f1
+from vlp.metrics.results import Id, read_answer_results, read_caption_results, read_caption_sets
+from vlp.metrics.ter import ter
 from vlp.metrics.vqa import score_answers
 
 log = logging.getLogger(__name__)
@@ -26,7 +33,7 @@ def main(arguments: Sequence[str]) -> None:
 
 def _parser() -> Parser:
     parser = Parser(prog="vlp score", description="Score any system's results file. All scores are × 100.")
-    tasks = parser.add_subparsers(required=True, metavar="{captions,vqa}")
+    tasks = parser.add_subparsers(required=True, metavar="{captions,vqa,diversity,agreement}")
 
     captions = tasks.add_parser("captions", help="BLEU, ROUGE-L and CIDEr-D")
     captions.set_defaults(score=_captions)
@@ -37,14 +44,26 @@ def _parser() -> Parser:
     captions.add_argument("--per_image", type=Path, metavar="FILE", help="write each image's scores, as JSON")
     captions.add_argument("--meteor", action="store_true", help="add METEOR (needs pycocoevalcap and Java)")
     captions.add_argument("--spice", action="store_true", help="add SPICE (needs those, and Stanford's parser)")
+    captions.add_argument("--ter", action="store_true", help="add the translation edit rate")
+    captions.add_argument("--clipscore", type=Path, metavar="IMAGES", help="add CLIPScore and RefCLIPScore")
+    captions.add_argument("--chair", type=Path, metavar="INSTANCES", help="add CHAIR, from COCO's instances file")
+    captions.add_argument("--words", nargs="+", default=[], metavar="WORD", help="add the F1 of each")
 
     vqa = tasks.add_parser("vqa", help="VQA accuracy")
     vqa.set_defaults(score=_vqa)
     vqa.add_argument("results", type=Path, help="[{question_id, answer}], or the lines of `vlp answer --json`")
     vqa.add_argument("annotations", type=Path, help="VQA's annotation file, or a table of questions and answers")
 
+    diversity = tasks.add_parser("diversity", help="distinct n-grams and self-BLEU")
+    diversity.set_defaults(score=_diversity)
+    diversity.add_argument(
+        "results", type=Path, help="several captions an image, as from `vlp caption --count 5 --json`"
+    )
+    agreement.add_arguments(tasks.add_parser("agreement", help="each metric's correlation with Flickr8k's experts"))
+
     for task in (captions, vqa):
         task.add_argument("--subset", action="store_true", help="score the ids that both files have, and name the rest")
+    for task in tasks.choices.values():
         task.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
 
@@ -57,11 +76,10 @@ def _captions(options: Namespace) -> None:
 
     scores = score_captions(predictions, references)
     overall, per_image = scores.overall, scores.per_image
-    for name, metric, wanted in [("SPICE", java.spice, options.spice), ("METEOR", java.meteor, options.meteor)]:
-        if wanted:
-            overall[name], by_image = metric(predictions, references)
-            for id_, score in by_image.items():
-                per_image[id_][name] = score
+    for totals, name, by_image in _optional_scores(predictions, references, images, options):
+        overall |= totals
+        for id_, score in by_image.items():
+            per_image[id_][name] = score
 
     if options.per_image:
         rows = [{"image_id": id_, "caption": predictions[id_], **row} for id_, row in per_image.items()]
@@ -71,6 +89,32 @@ def _captions(options: Namespace) -> None:
         print(json.dumps({**overall, "intervals": intervals} if intervals else overall))
     else:
         _print_table(overall, intervals)
+
+
+def _optional_scores(
+    predictions: Mapping[Id, str], references: Mapping[Id, Sequence[str]], images: list[Captioned], options: Namespace
+) -> Iterator[tuple[dict[str, float], str, Mapping[Id, Any]]]:
+    """Overall scores, and under a name what each image gets."""
+    yield word_f1(predictions, references, options.words), "", {}
+    if options.chair:
+        totals, invented = chair(predictions, references, {one.id: one.labels for one in read_labels(options.chair)})
+        yield totals, "invented", invented
+    for name, metric in {"SPICE": java.spice, "METEOR": java.meteor, "TER": ter}.items():
+        if getattr(options, name.lower()):
+            total, by_image = metric(predictions, references)
+            yield {name: total}, name, by_image
+    if options.clipscore:
+        from vlp.pretrained.clipscore import clip_scores
+
+        folder = Folder(options.clipscore, IMAGE_SUFFIXES)
+        files = {image.id: folder.find(image.file) for image in images if image.id in predictions}
+        for name, by_image in clip_scores(predictions, references, files).items():
+            yield {name: fmean(by_image.values())}, name, by_image
+
+
+def _diversity(options: Namespace) -> None:
+    scores = score_diversity(read_caption_sets(options.results))
+    print(json.dumps(scores)) if options.json else _print_table(scores, intervals={})
 
 
 def _expected(images: Sequence[Captioned], predicted: Collection[Id], options: Namespace) -> list[Captioned]:

@@ -24,6 +24,7 @@ class Text(NamedTuple):
     sentence: Tensor  # [images, length]: the number in the batch of the sentence at each place, -1 for padding
     asked: Tensor  # [targets]: the packed tokens that predict something
     targets: Tensor  # [targets], padded with NO_TARGET
+    weights: Tensor  # [targets]
 
     @property
     def sentence_of_targets(self) -> Tensor:
@@ -40,6 +41,7 @@ def pack(by_image: Sequence[Sequence[Sentence]]) -> Text:
     sentence[filled] = np.repeat(np.arange(len(sentences)), lengths)
     targets = np.array([target for sentence in sentences for target in sentence.targets], dtype=np.int64)
     asked = np.flatnonzero(targets != NO_TARGET)
+    weights = np.array([weight for one in sentences for weight in one.weights or [1] * len(one.tokens)], np.float32)
     return Text(
         tokens=_padded([token for sentence in sentences for token in sentence.tokens]),
         positions=_padded([position for length in lengths.tolist() for position in range(length)]),
@@ -49,6 +51,7 @@ def pack(by_image: Sequence[Sequence[Sentence]]) -> Text:
         sentence=torch.from_numpy(sentence),
         asked=_padded(asked),
         targets=_padded(targets[asked], NO_TARGET),
+        weights=_padded(weights[asked], dtype=np.float32),
     )
 
 
@@ -58,8 +61,8 @@ def _rounded_up(size: int, least_step: int) -> int:
     return max(step, -(-int(size) // step) * step)
 
 
-def _padded(values: Sequence[int] | np.ndarray, filler: int = 0) -> Tensor:
-    padded = np.full(_rounded_up(len(values), 16), filler, dtype=np.int64)
+def _padded(values: Sequence[int] | np.ndarray, filler: int = 0, dtype: type = np.int64) -> Tensor:
+    padded: np.ndarray = np.full(_rounded_up(len(values), 16), filler, dtype=dtype)
     padded[: len(values)] = values
     return torch.from_numpy(padded)
 

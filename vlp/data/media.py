@@ -38,7 +38,7 @@ class Deferred:
     read: Callable[[], "Present"]
 
 
-Present = ImageSource | Clip | Features | Visual
+Present = ImageSource | Clip | Features | Visual | None  # None is for text that has no picture
 Media = Present | Deferred
 
 
@@ -59,6 +59,6 @@ def by_suffix(media: Media) -> Media:
 
 def pictures(media: Present, at: Sequence[float], min_side: int | None) -> list[Image.Image]:
     """A clip's frames at the fractions `at`, an image alone, or nothing for features."""
-    if isinstance(media, Features | Visual):
+    if media is None or isinstance(media, Features | Visual):
         return []
     return media.frames(at, min_side) if isinstance(media, Clip) else [open_image(media, min_side)]

@@ -1,9 +1,10 @@
 """What the annotation readers give: images or clips, and the text that people wrote about them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Split = Literal["train", "val", "test"]
+Box = tuple[float, float, float, float]  # left, top, right and bottom, from 0 to 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,3 +28,43 @@ class Question:
     answer_type: str | None = None  # VQA's "yes/no", "number" or "other"
     question_type: str | None = None  # VQA's opening words, such as "how many"
     split: Split | None = None  # None where the source has no splits
+
+
+class Phrase(NamedTuple):
+    start: int  # among its caption's words
+    stop: int
+    boxes: tuple[Box, ...]
+
+
+class Grounded(NamedTuple):
+    """A caption, and those of its phrases that have boxes."""
+
+    words: tuple[str, ...]
+    phrases: tuple[Phrase, ...]
+
+
+class Styled(str):
+    """A caption that is written in a named style."""
+
+    style: str
+
+    def __repr__(self) -> str:  # tells one data set from another
+        return f"{self.style}: {super().__repr__()}"
+
+
+def in_style(text: str, style: str | None) -> str:
+    if not style:
+        return text
+    styled = Styled(text)
+    styled.style = style
+    return styled
+
+
+def style_of(text: str) -> str | None:
+    return text.style if isinstance(text, Styled) else None
+
+
+class Borrowed(str):
+    """A sentence that was not written about its image. Only `labels` in it are true of that; with none, it has none."""
+
+    labels: tuple[str, ...] = ()

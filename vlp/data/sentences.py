@@ -1,14 +1,14 @@
 """What the model is shown of a caption, and what it must predict."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import mode
 from typing import NamedTuple
 
 import numpy as np
 
-from vlp.data.samples import Question
-from vlp.data.text import clean
+from vlp.data.samples import Borrowed, Question, style_of
+from vlp.data.text import clean, word_pattern
 from vlp.data.tokenizer import Tokenizer
 from vlp.errors import BadSample
 
@@ -22,11 +22,27 @@ class Sentence(NamedTuple):
     tokens: list[int]
     targets: list[int]  # for each token, what its position predicts, or NO_TARGET
     bidirectional: bool = False
+    weights: list[float] | None = None  # of each token's target; None is 1
 
 
 def left_to_right(start: int, targets: list[int]) -> Sentence:
     """Each position predicts the next token."""
     return Sentence([start, *targets[:-1]], targets)
+
+
+def as_a_whole(tokenizer: Tokenizer, text: str, max_tokens: int) -> Sentence:
+    """A text to embed."""
+    return _marked([tokenizer.specials.start, *tokenizer.encode(clean(text[:_MAX_CHARACTERS]))][:max_tokens])
+
+
+def _marked(tokens: list[int]) -> Sentence:
+    """Its one target, at the first token, only marks it for a head that reads whole sentences."""
+    return Sentence(tokens, [0] + [NO_TARGET] * (len(tokens) - 1), bidirectional=True)
+
+
+def style_prompt(tokenizer: Tokenizer, style: str | None) -> list[int]:
+    """A style is asked for by its name, before the caption. That is never a target, so the model does not write it."""
+    return tokenizer.encode(f"{style}:") if style else []
 
 
 @dataclass(frozen=True)
@@ -37,22 +53,42 @@ class CaptionWriter:
     max_tokens: int
     per_image: int | None = None  # of more captions than this, each pass takes a random few
     bidirectional_share: float = 0.0
+    emphasis: Mapping[tuple[str, int], float] = field(default_factory=dict)  # the weight of a token in a style
 
     def __call__(self, captions: Sequence[str], random: np.random.Generator) -> list[Sentence]:
         if self.per_image and len(captions) > self.per_image:
             captions = [captions[index] for index in random.permutation(len(captions))[: self.per_image]]
-        encoded = [words for text in captions if (words := self.tokenizer.encode(clean(text[:_MAX_CHARACTERS])))]
-        if not encoded:
+        encoded = [(text, self.tokenizer.encode(clean(text[:_MAX_CHARACTERS]))) for text in captions]
+        if not (sentences := [self._sentence(text, words, random) for text, words in encoded if words]):
             raise BadSample("it has no caption")
-        return [self._sentence(words, random) for words in encoded]
+        return sentences
 
-    def _sentence(self, words: list[int], random: np.random.Generator) -> Sentence:
+    def _sentence(self, text: str, words: list[int], random: np.random.Generator) -> Sentence:
         specials = self.tokenizer.specials
         # A caption that is cut short loses its end token, or the model would learn to stop in mid-sentence.
         tokens = [*words, specials.end][: self.max_tokens]
+        if style := style_of(text):
+            return self._styled(tokens, style)
+        if isinstance(text, Borrowed) and text.labels:
+            return self._labels_only(text)
         if random.random() < self.bidirectional_share:
             return self._with_blanks([specials.start, *tokens], min(len(words), len(tokens)), random)
         return left_to_right(specials.start, tokens)
+
+    def _styled(self, tokens: list[int], style: str) -> Sentence:
+        prompt = style_prompt(self.tokenizer, style)
+        targets = [*[NO_TARGET] * len(prompt), *tokens][: self.max_tokens]
+        weights = [self.emphasis.get((style, target), 1.0) for target in targets]
+        return Sentence([self.tokenizer.specials.start, *prompt, *tokens][: len(targets)], targets, weights=weights)
+
+    def _labels_only(self, text: Borrowed) -> Sentence:
+        """The other words only lead up to the labels."""
+        tokens, targets = [], []
+        for place, part in enumerate(word_pattern(text.labels).split(clean(text[:_MAX_CHARACTERS]))[:-1]):
+            tokens += (encoded := self.tokenizer.encode(part.strip()))
+            targets += encoded if place % 2 else [NO_TARGET] * len(encoded)
+        targets = targets[: self.max_tokens] or [NO_TARGET]
+        return Sentence([self.tokenizer.specials.start, *tokens][: len(targets)], targets)
 
     def _with_blanks(self, tokens: list[int], words: int, random: np.random.Generator) -> Sentence:
         """BERT's recipe: of the chosen words, eight in ten are blanked, one is swapped and one is left."""
@@ -86,9 +122,7 @@ class QuestionWriter:
         return words[: self.max_tokens - 1] + self.tokenizer.encode("?")[-1:]
 
     def to_classify(self, question: str) -> Sentence:
-        """Its one target, which only marks it for the answer head, is at the first token."""
-        tokens = [self.tokenizer.specials.start, *self.prompt(question)]
-        return Sentence(tokens, [0] + [NO_TARGET] * (len(tokens) - 1), bidirectional=True)
+        return _marked([self.tokenizer.specials.start, *self.prompt(question)])
 
     def _answered(self, question: Question) -> Sentence:
         specials, prompt = self.tokenizer.specials, self.prompt(question.text)

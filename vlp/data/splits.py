@@ -4,7 +4,7 @@ import filecmp
 import hashlib
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from vlp.data.entries import Entry
@@ -16,14 +16,15 @@ from vlp.errors import UserError, some
 log = logging.getLogger(__name__)
 
 Splits = dict[Split, Sequence[Sample]]
+Extra = Callable[[list[Entry]], list[Entry]]
 MAX_MISSING_SHARE = 0.5  # beyond this it is the folder that is wrong, not some files
 
 
-def arrange(named: Mapping[Split, list[Entry]], hold_out: float | None) -> Splits:
+def arrange(named: Mapping[Split, list[Entry]], hold_out: float | None, more: Extra = lambda train: []) -> Splits:
     """The data named as "train" by its own splits, with what is named as "val" or "test" in place of those.
 
     Data with no splits is for training, and the share `hold_out` of it validates if nothing else does. With None,
-    nothing is to be trained, and such data is the test set.
+    nothing is to be trained, and such data is the test set. `more` gives what is only ever trained on.
     """
     by_split: dict[Split, list[Entry]] = defaultdict(list)
     for entry in named.get("train", ()):
@@ -32,7 +33,7 @@ def arrange(named: Mapping[Split, list[Entry]], hold_out: float | None) -> Split
         by_split[split] = [entry for entry in named[split] if entry.split == split] or named[split]
     for split, entries in by_split.items():
         if hold_out is not None or split != "train":
-            _refuse_a_wrong_folder(entries, split)
+            refuse_a_wrong_folder(entries, split)
     if hold_out is not None:
         for split in ("train", "val"):
             by_split[split] = _with_texts(by_split[split], split)
@@ -40,6 +41,7 @@ def arrange(named: Mapping[Split, list[Entry]], hold_out: float | None) -> Split
             by_split["train"], by_split["val"] = _held_out(by_split["train"], hold_out)
         if not by_split["train"]:
             raise UserError("there is nothing to train on: that needs a training split, or two images with text")
+        by_split["train"] += more(by_split["train"])
         _refuse_overlap(by_split["train"], by_split["val"] + by_split["test"])
     return {split: [entry.sample for entry in entries] for split, entries in by_split.items() if entries}
 
@@ -71,7 +73,7 @@ def _held_out(entries: list[Entry], share: float) -> tuple[list[Entry], list[Ent
     return kept, [entry for entry in entries if ascii(entry.sample.key) in chosen]
 
 
-def _refuse_a_wrong_folder(entries: list[Entry], split: str) -> None:
+def refuse_a_wrong_folder(entries: list[Entry], split: str) -> None:
     missing = [entry.missing for entry in entries if entry.missing]
     if len(missing) > MAX_MISSING_SHARE * len(entries):
         share = f"{len(missing):,} of the {len(entries):,} {split} files are missing"

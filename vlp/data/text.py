@@ -1,6 +1,7 @@
 """Tidying captions on the way in, and making tokens readable on the way out."""
 
 import re
+from collections.abc import Callable, Collection, Iterable
 
 _PLACEHOLDER = re.compile(r"<PERSON>(?:\s+<PERSON>)*")  # CC12M's stand-in for a name
 _LOOSE_MARK = re.compile(r" (?=(?:[.,;:!?%]+|n't|'(?:s|re|ve|ll|d|m))(?: |$))")
@@ -32,3 +33,17 @@ def rejoin(words: str) -> str:
     for pattern, replacement in _JOINS:
         words = pattern.sub(replacement, words)
     return words
+
+
+def word_pattern(words: Iterable[str], plurals: bool = True) -> re.Pattern[str]:
+    """Finds any of these words or phrases, whole and in any case. Scripts with no spaces have no whole words."""
+    choices = "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
+    letter = f"[^\\W{_CJK}]"
+    return re.compile(f"((?<!{letter})(?:{choices}){'(?:e?s)?' * plurals}(?!{letter}))", re.IGNORECASE)
+
+
+def mentions(labels: Collection[str]) -> Callable[[str], set[str]]:
+    """Gives those of the lower-case `labels` that a text names, in the singular or with a plural's ending."""
+    pattern = word_pattern(labels)
+    by_form = {label + ending: label for ending in ("es", "s", "") for label in labels}
+    return lambda text: {by_form[form] for form in pattern.findall(text.lower()) if form in by_form}

@@ -8,6 +8,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from vlp.data.text import rejoin
+from vlp.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,12 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         # A lone surrogate, which JSON allows, would make the tokenizer raise.
         return self._backend.encode(text.encode(errors="replace").decode(), add_special_tokens=False).ids
+
+    def encode_known(self, text: str) -> list[int]:
+        """For text that the model is to write."""
+        if not (tokens := self.encode(text)) or self.specials.unknown in tokens:
+            raise UserError(f"this model's vocabulary cannot spell {text!r}")
+        return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
         text = " ".join(self._backend.decode(list(tokens)).split())

@@ -10,6 +10,7 @@ from torch.nn.functional import interpolate
 
 from vlp.data.features import Features
 from vlp.data.media import Media, pictures, present
+from vlp.data.samples import Box
 from vlp.data.visual import Inputs, Pixels, Visual, even_times, whole_boxes
 from vlp.errors import BadSample
 
@@ -30,6 +31,8 @@ class Viewer:
     def __call__(self, media: Media, random: np.random.Generator | None = None) -> Inputs:
         """With `random`, the crop and the moments of the frames vary, for training."""
         media = present(media)
+        if media is None:
+            return self.blank()
         if isinstance(media, Visual):
             return media
         if isinstance(media, Features):
@@ -46,10 +49,17 @@ class Viewer:
         return Pixels((torch.cat(frames) if len(frames) > 1 else frames[0])[None])
 
     def blank(self) -> Inputs:
-        """Fills a batch that has no readable sample. It gets no text, so it carries no loss."""
+        """Stands in where there is no picture, or no readable sample."""
         if self.feature_width:
             return Visual(torch.zeros(1, 1, self.feature_width), whole_boxes(1, 1))
         return Pixels(torch.zeros(1, self.frames, self.size, self.size, 3, dtype=torch.uint8))
+
+    def window(self, width: int, height: int) -> Box:
+        """The part of a picture of this size that the model sees."""
+        if not self.resize_to:
+            return 0, 0, 1, 1
+        across, down = (min(width, height) * self.size / self.resize_to / side / 2 for side in (width, height))
+        return 0.5 - across, 0.5 - down, 0.5 + across, 0.5 + down
 
     def _stored(self, features: Features) -> Visual:
         """To a model of clips, rows with no boxes are frames."""

@@ -19,6 +19,11 @@ class Visual(NamedTuple):
     times: Tensor | None = None  # [batch, parts], from 0 to 1; None for still images
     valid: Tensor | None = None  # bool [batch, parts]; None where nothing is padding
 
+    @property
+    def whole(self) -> Tensor:
+        """bool [batch, parts]: those that stand for a whole picture, as a class token does."""
+        return (self.boxes[..., 2:] - self.boxes[..., :2] == 1).all(dim=2)
+
 
 Inputs = Pixels | Visual
 

@@ -21,6 +21,11 @@ def bleu(counts: np.ndarray) -> np.ndarray:
     return precision * np.exp(np.minimum(1 - 1 / length_ratio, 0))
 
 
+def smoothed_bleu(counts: np.ndarray) -> np.ndarray:
+    """For single sentences, most of which match no 4-gram: one is added to the counts above unigrams (Lin and Och)."""
+    return bleu(counts + np.array([order > 1 for order in ORDERS] * 2 + [0]))
+
+
 def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
     return (part + 1e-15) / (whole + 1e-9)  # the COCO benchmark's guards against zero, which show in sentence scores
 

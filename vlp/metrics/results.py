@@ -12,6 +12,7 @@ from vlp.errors import UserError, some
 log = logging.getLogger(__name__)
 
 Id = int | str
+_IMAGE_KEYS = ("image_id", "video_id", "file")
 
 
 def read_caption_results(path: Path, files: Mapping[Id, str], subset: bool = False) -> dict[Id, str]:
@@ -19,7 +20,15 @@ def read_caption_results(path: Path, files: Mapping[Id, str], subset: bool = Fal
 
     With `subset`, results for other images are named and left out, not refused.
     """
-    return _identified(path, _read(path, ("image_id", "video_id", "file"), "caption"), _Names(files), subset)
+    return _identified(path, _read(path, _IMAGE_KEYS, "caption"), _Names(files), subset)
+
+
+def read_caption_sets(path: Path) -> list[list[str]]:
+    """The captions of each image, where an image may have several."""
+    sets = defaultdict(list)
+    for name, caption in _read(path, _IMAGE_KEYS, "caption"):
+        sets[name].append(caption)
+    return list(sets.values())
 
 
 def read_answer_results(path: Path, ids: Sequence[Id], subset: bool = False) -> dict[Id, str]:

@@ -81,5 +81,6 @@ class Blueprint:
     visual_width: int
     limited_words: int = 0  # how many words the head can write; 0 is all
     answers: int = 0  # the classes of the answer head
+    embeds: bool = False  # whether it has a joint embedding of images and texts
     git: bool = False  # GIT's head is untied and has no transform
     resize_to: int | None = None  # GIT resizes the shorter side to this and takes the middle

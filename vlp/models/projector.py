@@ -41,10 +41,15 @@ class Projector(nn.Module):
         features = (visual.features - self.centre).to(dtype)
         if self.times is not None and visual.times is not None:
             features = features + _nearness(visual.times, len(self.times)).to(dtype) @ self.times
-        whole = (visual.boxes[..., 2:] - visual.boxes[..., :2] == 1).all(dim=2)[:, None].to(dtype)  # [batch, 1, parts]
-        summary = (whole / whole.sum(dim=2, keepdim=True).clamp(min=1) @ features)[:, 0]
+        summary = mean_of(features, visual.whole)
         parts = self.norm(self.features(features) + self.boxes(_waves(visual.boxes).to(dtype)))
         return parts, nn.functional.linear(self.dropout(summary), self.summary)
+
+
+def mean_of(features: Tensor, chosen: Tensor) -> Tensor:
+    """[batch, width], over the `chosen` [batch, parts]; 0 where there is none."""
+    shares = chosen[:, None].to(features.dtype)
+    return (shares / shares.sum(dim=2, keepdim=True).clamp(min=1) @ features)[:, 0]
 
 
 def _waves(boxes: Tensor) -> Tensor:

@@ -87,6 +87,12 @@ class Stack(nn.Module):
         key, value = self.layers[-1].keys_and_values(x)  # nothing reads the last layer's output for the image
         return Prefix([*keys, key], [*values, value], summary, valid)
 
+    def no_image(self, rows: int) -> Prefix:
+        """For text that is read alone."""
+        layer, zeros = self.layers[0], self.words.weight.new_zeros
+        nothing = [zeros(rows, layer.heads, 0, layer.width // layer.heads)] * len(self.layers)
+        return Prefix(nothing, nothing, zeros(rows, layer.width), None)
+
     def read_text(self, text: Text, prefix: Prefix) -> Tensor:
         """[packed, width]"""
         mask = text_mask(text, prefix.parts, prefix.valid)

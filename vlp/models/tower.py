@@ -6,7 +6,7 @@ from typing import Any
 
 import timm
 import torch
-from timm.models.vision_transformer import VisionTransformer
+from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d
 
@@ -61,6 +61,24 @@ class Tower(nn.Module):
         boxes = self._picked(_boxes(self.shape, pool, images.device).expand(len(images), -1, -1), cells)
         times = None if frames == 1 else _times(frames, features.shape[1], images.device).expand(batch, -1)
         return Visual(features.reshape(batch, -1, features.shape[-1]), boxes.reshape(batch, -1, 4), times)
+
+    @property
+    def has_close_ups(self) -> bool:
+        vit = self.backbone
+        return type(vit) is VisionTransformer and vit.has_class_token and type(vit.blocks[-1]) is Block
+
+    def close_ups(self, stills: Tensor) -> tuple[Visual, Visual, Tensor]:
+        """The usual features; for each patch, a class token that ends on that patch alone; and its real attention."""
+        block, seen = self.backbone.blocks[-1], []
+        with block.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            usual = self(Pixels(stills))
+        attention, extra = block.attn, self.shape.extra
+        query, key, value = attention.qkv(block.norm1(seen[0])).unflatten(2, (3, attention.num_heads, -1)).unbind(2)
+        scores = (attention.q_norm(query[:, :1]) * attention.k_norm(key)).sum(dim=3).float() * attention.scale
+        tokens = seen[0][:, :1] + block.ls1(attention.proj(attention.norm(value[:, extra:].flatten(2))))
+        tokens = self.backbone.norm(tokens + block.ls2(block.mlp(block.norm2(tokens))))
+        boxes = _boxes(self.shape, 1, tokens.device)[extra:].expand(len(tokens), -1, -1)
+        return usual, Visual(tokens, boxes), scores.softmax(dim=1).mean(dim=2)[:, extra:]
 
     def _normalised(self, images: Tensor) -> Tensor:
         scale, shift = _normalisation(self.shape, images.shape[2], images.device)

@@ -12,6 +12,7 @@ from vlp.data.visual import Inputs, Pixels, Visual
 from vlp.models.cache import Cache, Prefix
 from vlp.models.captioner import Captioner, State
 from vlp.models.config import Blueprint
+from vlp.models.embedder import Embedder
 from vlp.models.head import WordHead
 from vlp.models.linear import Linear
 from vlp.models.projector import Projector
@@ -34,6 +35,7 @@ class Unified(Captioner):
         self.stack = Stack(shape, config.dropout)
         self.head = WordHead(blueprint)
         self.answer_head = _answer_head(shape.width, blueprint.answers) if blueprint.answers else None
+        self.embedder = Embedder(blueprint) if blueprint.embeds else None
         self.tower = Tower(backbone, blueprint.tower, config) if backbone and blueprint.tower else None
 
     def see(self, inputs: Inputs) -> Visual:
@@ -73,10 +75,25 @@ class Unified(Captioner):
     def answer_logits(self, visual: Visual, text: Text) -> Tensor:
         """fp32 [targets, answers], from the mean of each question's tokens, which learns far sooner than the first."""
         assert self.answer_head is not None
-        rows = self.stack.read_text(text, self._prefix(visual)).index_select(0, text.rows.flatten())
-        together = (text.sentence[:, :, None] == text.sentence[:, None, :]).to(rows.dtype)
-        means = (together / together.sum(dim=2, keepdim=True) @ rows.unflatten(0, text.rows.shape)).flatten(0, 1)
-        return self.answer_head(means.index_select(0, text.places[text.asked])).float()
+        return self.answer_head(_sentence_means(self.stack.read_text(text, self._prefix(visual)), text)).float()
+
+    def keep_embedder(self, wanted: bool) -> None:
+        """Training without it would leave it behind the rest of the model."""
+        self.blueprint = replace(self.blueprint, embeds=wanted)
+        self.embedder = (self.embedder or Embedder(self.blueprint)) if wanted else None
+
+    def embed_images(self, visual: Visual) -> Tensor:
+        """fp32 [images, width], of length 1."""
+        assert self.embedder is not None
+        return self.embedder.images(visual._replace(features=visual.features - self.projector.centre))
+
+    def embed_texts(self, text: Text) -> Tensor:
+        """The same for the sentence of each target. They are read in both directions, and with no image."""
+        assert self.embedder is not None
+        text = text._replace(bidirectional=torch.ones_like(text.bidirectional))
+        return self.embedder.texts(
+            _sentence_means(self.stack.read_text(text, self.stack.no_image(len(text.rows))), text)
+        )
 
     def recompute_activations(self) -> None:
         """Keep only each block's input for the backward pass: a third more arithmetic, and far less memory."""
@@ -91,6 +108,14 @@ class Unified(Captioner):
             layer.read_text = torch.compile(layer.read_text, backend=backend, dynamic=True)
         for block in getattr(self.tower.backbone, "blocks", ()) if self.tower else ():
             block.compile(backend=backend)
+
+
+def _sentence_means(hidden: Tensor, text: Text) -> Tensor:
+    """[packed, width] gives [targets, width]: for each target, the mean over its sentence."""
+    rows = hidden.index_select(0, text.rows.flatten()).unflatten(0, text.rows.shape)
+    together = (text.sentence[:, :, None] == text.sentence[:, None, :]).to(rows.dtype)
+    means = together / together.sum(dim=2, keepdim=True) @ rows
+    return means.flatten(0, 1).index_select(0, text.places[text.asked])
 
 
 def _answer_head(width: int, answers: int) -> nn.Sequential:

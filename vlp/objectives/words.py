@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from vlp.data.batch import Batch
+from vlp.data.visual import Visual
 from vlp.models.captioner import Captioner
 from vlp.objectives.objective import Objective
 
@@ -18,5 +19,8 @@ class WordPrediction(Objective):
         return {"loss": batch.targets}
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
+        return self.sums(self.network.see(batch.inputs), batch)
+
+    def sums(self, visual: Visual, batch: Batch) -> dict[str, Tensor]:
         smoothing = self.label_smoothing if self.training else 0.0
-        return {"loss": self.network(self.network.see(batch.inputs), batch.text, smoothing).sum()}
+        return {"loss": (self.network(visual, batch.text, smoothing) * batch.text.weights).sum()}

@@ -1,7 +1,8 @@
 """A model as users hold it: loading, saving, captioning and answering."""
 
 from vlp.pretrained.answering import Answer
-from vlp.pretrained.model import Caption, Model
+from vlp.pretrained.captioning import Caption
+from vlp.pretrained.model import Model
 from vlp.pretrained.store import load
 
 __all__ = ["Answer", "Caption", "Model", "load"]

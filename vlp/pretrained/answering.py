@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -26,6 +26,10 @@ class Answer(NamedTuple):
     text: str
     confidence: float  # its probability
     runners_up: Ranked  # the next likeliest, with theirs
+
+    def as_record(self) -> dict[str, Any]:
+        best, *others = ({"answer": text, "confidence": round(p, 6)} for text, p in [self[:2], *self.runners_up])
+        return best | {"runners_up": others}
 
 
 @torch.no_grad()

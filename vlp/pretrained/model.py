@@ -1,14 +1,14 @@
 """A network with its vocabulary and decoding settings."""
 
 import math
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from os import PathLike, fspath
-from typing import Any, NamedTuple, TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 
@@ -23,14 +23,12 @@ from vlp.errors import BadSample, UserError
 from vlp.models.unified import Unified
 from vlp.pretrained.answering import Answer, answer_batch
 from vlp.pretrained.batching import in_batches
-from vlp.search import Decoding, Hypothesis, Vocabulary, search
+from vlp.pretrained.captioning import Caption, Describer
+from vlp.pretrained.explaining import Explanation, Method, explain
+from vlp.pretrained.retrieval import Found, search_folder
+from vlp.search import Constraints, Decoding, Hypothesis, Vocabulary, search
 
 Result = TypeVar("Result")
-
-
-class Caption(NamedTuple):
-    text: str
-    confidence: float  # the geometric mean of its tokens' probabilities
 
 
 @dataclass(repr=False, eq=False)
@@ -40,6 +38,8 @@ class Model:
     decoding: Decoding
     preset: str
     answers: list[str] | None = None  # the classifier's; empty where answers are written; None where it has none
+    styles: list[str] = field(default_factory=list)
+    novel_words: list[str] = field(default_factory=list)  # that it learned from labels alone; they are scored by F1
 
     @property
     def device(self) -> torch.device:
@@ -65,22 +65,32 @@ class Model:
         """Enough to keep the device busy."""
         return max(4, (32 if self.device.type == "cpu" else 128) // self.viewer.frames)
 
-    def caption(
-        self, images: Media | Iterable[Media], *, batch_size: int | None = None, seed: int = 0, **decoding: Any
-    ) -> list[Caption]:
-        """One caption for each path or PIL image. `decoding` overrides the model's settings, as in `beam_size=5`."""
-        results = self.stream(_listed(images), batch_size=batch_size, seed=seed, **decoding)
-        return [_or_raise(result) for _, result in results]
+    def caption(self, images: Media | Iterable[Media], **options: Any) -> list[Caption]:
+        """One caption for each path or PIL image.
+
+        `options` override the model's search settings, as in `beam_size=5`, or steer it, as in `include=["dog"]`.
+        """
+        return [best for best, *_ in self.captions(images, count=1, **options)]
+
+    def captions(self, images: Media | Iterable[Media], count: int = 5, **options: Any) -> list[list[Caption]]:
+        """`count` different captions for each image, the usual one first."""
+        return [_or_raise(result) for _, result in self.stream(_listed(images), count=count, **options)]
 
     def stream(
-        self, images: Iterable[Media], *, batch_size: int | None = None, seed: int = 0, **decoding: Any
-    ) -> Iterator[tuple[Media, Caption | BadSample]]:
-        """Each image with its caption, or with the reason that it has none, holding one batch at a time."""
-        settings = replace(self.decoding, **decoding)
-        jobs = ((image, image) for image in images)
-        return in_batches(
-            jobs, self.viewer, lambda inputs, _: self.describe(inputs, settings, seed), batch_size or self.batch_size
-        )
+        self, images: Iterable[Media], *, batch_size: int | None = None, **options: Any
+    ) -> Iterator[tuple[Media, list[Caption] | BadSample]]:
+        """Each image with its captions, or with the reason that it has none, holding one batch at a time."""
+        describe = Describer(self, **options)
+        size = batch_size or max(1, self.batch_size // describe.breadth)
+        return in_batches(((image, image) for image in images), self.viewer, lambda inputs, _: describe(inputs), size)
+
+    def explain(self, image: Media, text: str | None = None, method: Method | None = None) -> Explanation:
+        """Where, and in a clip when, the model finds each word of `text`, or of its own caption."""
+        return explain(self, image, self.caption(image)[0].text if text is None else text, method)
+
+    def find(self, query: str, folder: str | PathLike[str], count: int = 10, batch_size: int | None = None) -> Found:
+        """The files in `folder` that best match `query`. An index is kept, so only new files are read."""
+        return search_folder(self, query, Path(folder), count, batch_size)
 
     def answer(
         self, images: Media | Iterable[Media], questions: str | Iterable[str], *, batch_size: int | None = None
@@ -117,15 +127,6 @@ class Model:
         self.answers = None
         self.network.new_answer_head([])
 
-    @torch.no_grad()
-    def describe(self, inputs: Inputs, decoding: Decoding | None = None, seed: int = 0) -> list[Caption]:
-        """Caption one batch that the viewer has prepared."""
-        decoding = decoding or self.decoding
-        # Seeded by its own content, an image gets the same sample wherever it stands.
-        seeds = [seed % 2**31 << 32 | _checksum(one) for one in inputs[0]] if decoding.sample else None
-        best = [groups[0][0] for groups in self.search(self.see(inputs), decoding, seeds=seeds)]
-        return [Caption(self.tokenizer.decode(found.tokens), found.confidence) for found in best]
-
     def see(self, inputs: Inputs) -> Visual:
         return self.network.see(map_tensors(lambda tensor: tensor.to(self.device, non_blocking=True), inputs))
 
@@ -135,10 +136,12 @@ class Model:
         decoding: Decoding,
         prompts: list[list[list[int]]] | None = None,
         seeds: list[int] | None = None,
+        constraints: Constraints | None = None,
     ) -> list[list[list[Hypothesis]]]:
-        if decoding.max_length > (positions := self.network.blueprint.stack.positions):
-            raise UserError(f"max_length must be at most {positions}, the positions that this model has")
-        return search(self.network, visual, self.vocabulary, decoding, prompts, seeds)
+        prompted = max((len(prompt) for groups in prompts or () for prompt in groups), default=0)
+        if decoding.max_length + prompted > (positions := self.network.blueprint.stack.positions):
+            raise UserError(f"max_length must be at most {positions}, this model's positions, less those of a prefix")
+        return search(self.network, visual, self.vocabulary, decoding, prompts, seeds, constraints)
 
 
 def _listed(one_or_many: Any) -> list[Any]:
@@ -150,9 +153,3 @@ def _or_raise(result: Result | BadSample) -> Result:
     if isinstance(result, BadSample):
         raise result
     return result
-
-
-def _checksum(values: torch.Tensor) -> int:
-    return zlib.crc32(
-        values[0].contiguous().view(torch.uint8).cpu().numpy().data
-    )  # the first frame or part: never padding

@@ -22,6 +22,7 @@ from vlp.search import Decoding
 
 FORMAT_VERSION = 1
 WEIGHTS = "model.safetensors"
+_LEARNED = ("answers", "styles", "novel_words")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
@@ -67,9 +68,8 @@ def read_model(folder: Path) -> Model:
             decoding = Decoding(**record["decoding"])
     except SafetensorError as error:
         raise UserError(f"the weights in {folder} are damaged ({error}); copy them again") from None
-    return Model(
-        stored_network(blueprint, weights, str(folder)), tokenizer, decoding, preset, record.get("answers", [])
-    )
+    learned = {name: record.get(name, []) for name in _LEARNED}
+    return Model(stored_network(blueprint, weights, str(folder)), tokenizer, decoding, preset, **learned)
 
 
 def read_blueprint(folder: Path) -> tuple[Blueprint, str]:
@@ -97,7 +97,7 @@ def model_files(model: Model) -> dict[str, bytes]:
         "blueprint": asdict(model.network.blueprint),
         "specials": asdict(model.tokenizer.specials),
         "decoding": asdict(model.decoding),
-        "answers": model.answers,
+        **{name: getattr(model, name) for name in _LEARNED},
     }
     return {"tokenizer.json": model.tokenizer.serialized.encode(), "config.json": json.dumps(record, indent=1).encode()}
 

@@ -3,11 +3,15 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vlp.data.entries import Entry
+from vlp.data.annotations.labels import read_labels
+from vlp.data.annotations.source import read_lines
+from vlp.data.entries import Entry, located
 from vlp.data.files import IMAGE_SUFFIXES
 from vlp.data.samples import Split
 from vlp.data.shapes.samples import captioned_scene, shapes_splits
-from vlp.data.splits import Splits
+from vlp.data.splits import Splits, refuse_a_wrong_folder
+from vlp.data.unpaired import with_borrowed_sentences, without_images
+from vlp.errors import UserError
 from vlp.recipes import captioning
 from vlp.recipes.captioning import CaptionData, CaptioningConfig, captioned_entries
 from vlp.recipes.finetune import Recipe
@@ -23,11 +27,18 @@ class Data(CaptionData):
             files, or the bottom-up TSV.
         val_images: The same for --data.val_annotations, if it is another.
         test_images: The same for --data.test_annotations, if it is another.
+        labels: Images that have labels in place of captions, to learn new words from: a table of file and label,
+            COCO's instances, or a folder with a subfolder for each label.
+        label_images: Their folder, if it is not --data.images.
+        text: Plain text, a sentence a line, that shows how those words are used.
     """
 
     images: Path | None = free(None)
     val_images: Path | None = free(None)
     test_images: Path | None = free(None)
+    labels: Path | None = free(None)
+    label_images: Path | None = free(None)
+    text: Path | None = free(None)
 
     def entries(self, training: bool) -> dict[Split, list[Entry]]:
         files: dict[Split, tuple[Path | None, Path | None]] = {
@@ -36,6 +47,20 @@ class Data(CaptionData):
             "test": (self.test_annotations, self.test_images or self.images),
         }
         return {split: captioned_entries(file, root, IMAGE_SUFFIXES) for split, (file, root) in files.items() if file}
+
+    def unpaired(self, train: list[Entry]) -> list[Entry]:
+        sentences = read_lines(self.text) if self.text else []
+        if self.text and not sentences:
+            raise UserError(f"{self.text} is empty")
+        return with_borrowed_sentences(self._labelled(), sentences, train) + without_images(sentences, len(train) // 4)
+
+    def _labelled(self) -> list[Entry]:
+        if not self.labels:
+            return []
+        root = self.label_images or (self.labels if self.labels.is_dir() else self.images or self.labels.parent)
+        entries = located([(*one, "train") for one in read_labels(self.labels)], root, IMAGE_SUFFIXES)
+        refuse_a_wrong_folder(entries, "labelled")
+        return entries
 
     def shapes(self) -> Splits:
         return shapes_splits(self.scenes, captioned_scene)

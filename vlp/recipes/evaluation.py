@@ -94,4 +94,4 @@ def sample_captions(model: Model, source: Source, count: int) -> list[tuple[Samp
     model.network.eval()
     captions = (caption for _, caption in model.stream(sample.media for sample in samples))
     pairs = zip(samples, captions, strict=True)
-    return [(sample, caption.text) for sample, caption in pairs if sample.texts and not isinstance(caption, BadSample)]
+    return [(sample, said[0].text) for sample, said in pairs if sample.texts and not isinstance(said, BadSample)]

@@ -46,9 +46,8 @@ class FeatureCache:
         world = self._world
         mine = range(world.rank, len(samples), world.size)
         entries = dict(world.gather([(place, self._entry(samples[place].media)) for place in mine]))
-        absent = world.by_leader(
-            lambda: sorted(place for place, entry in entries.items() if entry and not entry.exists())
-        )
+        places = {entry: place for place, entry in entries.items() if entry}  # one for samples that look the same
+        absent = world.by_leader(lambda: sorted(place for entry, place in places.items() if not entry.exists()))
         if absent and not world.by_leader(lambda: self._has_room(len(absent))):
             return samples
         if absent:

@@ -5,16 +5,18 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from vlp.data.loader import Loader, PatchDrop
 from vlp.data.sentences import CaptionWriter
 from vlp.objectives.words import WordPrediction
 from vlp.pretrained import Model
 from vlp.recipes.calibration import calibrate
 from vlp.recipes.evaluation import mean_loss, sample_captions
-from vlp.recipes.recipe import RecipeConfig, begin, evaluation_loader, starting_model, training_loader
+from vlp.recipes.recipe import RecipeConfig, begin, evaluation_loader, starting_model, training_loader, word_objective
 from vlp.recipes.results import write_unscored
 from vlp.recipes.shards import ShardsConfig
-from vlp.settings import free, within
+from vlp.settings import at_least, free, within
 from vlp.train.deepspeed_engine import DeepSpeedEngine
 from vlp.train.journal import Figures
 from vlp.train.loop import Task, fit
@@ -33,16 +35,19 @@ class PretrainConfig(RecipeConfig):
     Args:
         bidirectional_share: The share of captions that are predicted with blanks, not left to right.
         patch_drop: The share of each image's pooling cells that is dropped, until the last tenth of the run.
+        contrastive: The weight of a contrastive loss. It gives the joint embedding that `vlp search` needs.
     """
 
     output: Path = free(Path("runs/pretrain"))
     data: ShardsConfig = field(default_factory=ShardsConfig)
     bidirectional_share: float = 0.25
     patch_drop: float = 0.0
+    contrastive: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         within(0, 1, "--", self, "bidirectional_share", "patch_drop")
+        at_least(0, "--", self, "contrastive")
 
 
 def run(config: PretrainConfig) -> None:
@@ -54,7 +59,9 @@ def run(config: PretrainConfig) -> None:
         model = starting_model(config, run)
         model.forget_answers()
         model.network.limit_words(None)
-        objective = WordPrediction(model.network)
+        torch.manual_seed(config.seed)
+        model.network.keep_embedder(config.contrastive > 0)
+        model.styles, model.novel_words = [], []
         writer = CaptionWriter(model.tokenizer, config.model.max_tokens, config.data.captions_per_image)
         mixed = replace(writer, bidirectional_share=config.bidirectional_share)
         loader = training_loader(train, mixed, model, config, world)
@@ -62,7 +69,8 @@ def run(config: PretrainConfig) -> None:
         if not (config.init or run.checkpoint):
             calibrate(model.network, loader, world)
         held_out = evaluation_loader(val, model, loader.share, writer) if val else None
-        validate = partial(_validate, model, objective, held_out, world) if held_out else None
+        validate = partial(_validate, model, held_out, world) if held_out else None
+        objective = word_objective(model, config, config.contrastive)
         fit(Task(model, objective, loader, validate), config.train, run, DeepSpeedEngine)
         if world.leads:
             heading = "Held-out pictures" if val else "Training pictures"
@@ -78,8 +86,8 @@ def _patch_drop(config: PretrainConfig, model: Model, steps: int) -> PatchDrop |
     return PatchDrop(cells, max(1, round(cells * (1 - config.patch_drop))), int(DROPPING_SHARE * steps))
 
 
-def _validate(model: Model, objective: WordPrediction, loader: Loader, world: World) -> Figures:
+def _validate(model: Model, loader: Loader, world: World) -> Figures:
     if world.leads:
         for sample, caption in sample_captions(model, loader.source, 3):
             log.info("  wrote: %s\n  truth: %s", caption, sample.texts[0])
-    return {"loss": mean_loss(objective, loader, world)}
+    return {"loss": mean_loss(WordPrediction(model.network), loader, world)}

@@ -14,6 +14,8 @@ from vlp.data.source import Source
 from vlp.errors import UserError
 from vlp.models.build import adapted, new_network
 from vlp.models.config import ModelConfig
+from vlp.objectives.contrastive import WithContrastive
+from vlp.objectives.words import WordPrediction
 from vlp.pretrained import Model
 from vlp.pretrained.store import WEIGHTS, locate, model_files, read_model
 from vlp.search import Decoding
@@ -127,6 +129,12 @@ def _handed_round(build: Callable[[], Model], run: Run) -> Model:
     run.world.gather([])  # all have read it
     run.world.by_leader(lambda: shutil.rmtree(folder, ignore_errors=True))
     return model
+
+
+def word_objective(model: Model, config: RecipeConfig, contrastive: float, smoothing: float = 0.0) -> WordPrediction:
+    if contrastive:
+        return WithContrastive(model.network, contrastive, config.train.micro_batch_size, smoothing)
+    return WordPrediction(model.network, smoothing)
 
 
 def training_loader(source: Source, writer: Writer, model: Model, config: RecipeConfig, world: World) -> Loader:

@@ -104,6 +104,7 @@ class Config(FinetuneConfig):
 
 
 def _prepare(model: Model, train: Sequence[Sample], config: Config) -> None:
+    model.network.keep_embedder(False)
     counts = Counter(mode(question.answers) for sample in train for question in sample.texts)
     if config.objective == "write":
         model.learn_answers({})

@@ -14,6 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from vlp.report.charts import draw_charts
+from vlp.system import write_atomically
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 _HEADLINES = ("CIDEr", "BLEU-4", "METEOR", "SPICE", "ROUGE-L", "accuracy", "accuracy_with_wrong_image")
@@ -51,17 +52,8 @@ def write_report(
     `history` is the lines of `metrics.jsonl`. `scores` and `intervals` are by split, then by metric. A table's
     first row is its header.
     """
-    templates = Environment(
-        loader=PackageLoader("vlp.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters.update(
-        label=_label, score=_score, thumbnail=_thumbnail, tally=lambda texts: Counter(texts).most_common()
-    )
-    page = templates.get_template("report.html").render(
+    page = render(
+        "report.html",
         title=title,
         facts=facts,
         charts=draw_charts(history),
@@ -72,9 +64,25 @@ def write_report(
         galleries=galleries,
         tables=tables,
     )
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(page, encoding="utf-8", errors="replace")  # file names need not be valid Unicode
-    partial.replace(path)
+    write_page(path, page)
+
+
+def render(template: str, **values: Any) -> str:
+    templates = Environment(
+        loader=PackageLoader("vlp.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(
+        label=_label, score=_score, thumbnail=thumbnail, tally=lambda texts: Counter(texts).most_common()
+    )
+    return templates.get_template(template).render(values)
+
+
+def write_page(path: Path, page: str) -> None:
+    write_atomically(path, page.encode(errors="replace"))  # file names need not be valid Unicode
 
 
 def _headlines_first(scores: Mapping[str, Mapping[str, float]]) -> list[str]:
@@ -94,7 +102,7 @@ def _score(value: float | None) -> str:
     return f"{value:.2f}" if abs(value) < 10 else f"{value:.1f}"
 
 
-def _thumbnail(image: Image.Image, side: int) -> str:
+def thumbnail(image: Image.Image, side: int) -> str:
     small = image.convert("RGB")  # a copy
     small.thumbnail((side, side))
     encoded = io.BytesIO()

@@ -16,6 +16,7 @@ from torch import Tensor
 from vlp.data.visual import Visual
 from vlp.models.captioner import Captioner
 from vlp.search import rules
+from vlp.search.constraints import Constraints
 from vlp.search.decoding import Decoding
 
 
@@ -44,6 +45,7 @@ def search(
     decoding: Decoding,
     prompts: Sequence[Sequence[Sequence[int]]] | None = None,
     seeds: Sequence[int] | None = None,
+    constraints: Constraints | None = None,
 ) -> list[list[list[Hypothesis]]]:
     """For each image and each of its groups, the best sentences, best first.
 
@@ -51,6 +53,8 @@ def search(
     none. Sampling draws from `seeds`, one for each image, so that no result depends on the rest of the batch.
     """
     prompts = prompts or [[[]]] * len(visual.features)
+    if constraints:
+        decoding = constraints.widened(decoding)
     beams = _Beams.begin(prompts, seeds, decoding, visual.features.device)
     images, groups, width = beams.log_probs.shape
     state = model.start(visual, groups * width)
@@ -61,7 +65,7 @@ def search(
         log_probs = model.step(state, last.flatten(1)).log_softmax(dim=-1, dtype=torch.float32)
         log_probs = log_probs.index_fill_(-1, unwritable, -math.inf).unflatten(1, (groups, width))
         beams.constrain(log_probs, vocabulary.end, decoding)
-        parents = beams.advance(log_probs, vocabulary.end, decoding)
+        parents = beams.advance(*beams.candidates(log_probs, decoding, constraints), vocabulary.end, decoding)
         state.reorder((parents + width * torch.arange(groups, device=parents.device)[:, None]).flatten(1))
         over = beams.log_probs.isinf().flatten(1).all(dim=1)
         if 8 * int(over.sum()) >= len(over):  # dropping finished images copies the rest, so it waits for a few
@@ -125,13 +129,20 @@ class _Beams:
             words = torch.arange(log_probs.shape[-1], device=log_probs.device)
             log_probs[prompted] = torch.where(words == self.prompts[prompted][:, step, None, None], 0.0, -math.inf)
 
-    def advance(self, log_probs: Tensor, end: int, decoding: Decoding) -> Tensor:
-        """Add a word to every beam, set aside the sentences that are complete, and return each beam's parent."""
+    def candidates(
+        self, log_probs: Tensor, decoding: Decoding, constraints: Constraints | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The total log-probability, parent and next word of each candidate: [..., 2 × beams]."""
         width, words = log_probs.shape[-2:]
-        length = self.written + 1
+        if constraints:
+            return constraints.choose(log_probs, self.log_probs, self.tokens, self.written, decoding.max_length)
         # At most `width` candidates end here, so twice as many always leave enough to go on with.
         totals, picks = log_probs.add_(self.log_probs[..., None]).flatten(-2).topk(min(2 * width, width * words))
-        parents, word = picks // words, picks % words
+        return totals, picks // words, picks % words
+
+    def advance(self, totals: Tensor, parents: Tensor, word: Tensor, end: int, decoding: Decoding) -> Tensor:
+        """Add a word to every beam, set aside the sentences that are complete, and return each beam's parent."""
+        width, length = self.log_probs.shape[-1], self.written + 1
         tokens = torch.cat([self.tokens.take_along_dim(parents[..., None], dim=-2), word[..., None]], dim=-1)
         complete = ((word == end) & (length > 0)) | (length >= decoding.max_length)
         divisor = length.clamp(min=1) ** float(decoding.length_penalty)

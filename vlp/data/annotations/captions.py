@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from vlp.data.annotations.documents import read_benchmark
-from vlp.data.annotations.fields import as_id
+from vlp.data.annotations.fields import as_id, with_style
 from vlp.data.annotations.folders import MVAD_FILE, read_folder, read_mvad
 from vlp.data.annotations.headerless import headerless_table, with_companion_files
 from vlp.data.annotations.source import (
@@ -57,12 +57,12 @@ def _read_rows(path: Path) -> list[Captioned]:
 
 
 def _from_table(table: Table) -> list[Captioned]:
-    columns = table.require("caption", CAPTION_COLUMNS)
+    columns, styles = table.require("caption", CAPTION_COLUMNS), table.columns("style", "sentiment")
     captions: dict[tuple[str, Split | None], list[str]] = defaultdict(list)
     blank = []
     with expecting("a table of files and captions", table.path):
         for row in table.rows():
-            texts = row.texts(columns)
+            texts = with_style(row.texts(columns), row.cells[styles[0]] if styles else None)
             captions[row.file, row.split] += texts
             if not texts:
                 blank.append(row.place)

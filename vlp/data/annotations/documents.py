@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from vlp.data.annotations.fields import as_file, as_id, as_split, as_texts
+from vlp.data.annotations.fields import as_file, as_id, as_split, as_texts, with_style
 from vlp.data.annotations.source import expecting, report_skipped
 from vlp.data.samples import Captioned
 
@@ -53,7 +53,7 @@ def _captions_by(key: str, records: Iterable[Record], path: Path) -> dict[int | 
     captions: dict[int | str, list[str]] = defaultdict(list)
     blank = []
     for record in records:
-        texts = as_texts(record["caption"])
+        texts = with_style(as_texts(record["caption"]), record.get("style"))
         captions[as_id(record[key])] += texts
         if not texts:
             blank.append(f"{key} {record[key]}")

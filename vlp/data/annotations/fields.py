@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from vlp.data.samples import Split
+from vlp.data.samples import Split, in_style
 from vlp.errors import UserError
 
 SPLITS: dict[str, Split] = {
@@ -16,6 +16,11 @@ SPLITS: dict[str, Split] = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 
+_STYLE_NAMES: dict[str, str | None] = {
+    **dict.fromkeys(("plain", "neutral", "factual", "none", "nan")),
+    **dict.fromkeys(("1", "1.0"), "positive"),  # as SentiCap has them
+    **dict.fromkeys(("0", "0.0"), "negative"),
+}
 _WHOLE_NUMBER = re.compile(r"(0|[1-9][0-9]{0,19})(\.0)?")
 _LIST_AS_TEXT = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
 
@@ -51,11 +56,18 @@ def as_texts(value: Any) -> tuple[str, ...]:
     if isinstance(value, dict):
         for key in ("raw", "caption", "answer", "text"):
             if key in value:
-                return as_texts(value[key])
+                return with_style(as_texts(value[key]), value.get("style", value.get("sentiment")))
         raise TypeError(f"{value!r:.40} is no text")
     if isinstance(value, bool):
         return ("yes" if value else "no",)
     return () if value is None or value != value else (str(value),)  # pandas writes NaN for nothing
+
+
+def with_style(texts: tuple[str, ...], value: Any) -> tuple[str, ...]:
+    if value is None:
+        return texts
+    name = " ".join(str(value).lower().split())
+    return tuple(in_style(text, _STYLE_NAMES.get(name, name)) for text in texts)
 
 
 def unpack_list(cell: Any) -> Any:

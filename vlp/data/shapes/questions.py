@@ -13,7 +13,8 @@ Asker = Callable[[Scene, Random], tuple[str, str]]
 
 def questioned_scene(random: Random, key: str) -> tuple[Media, tuple[Question, ...]]:
     """A training scene is asked several of each kind, which is what teaches a model to tell its things apart."""
-    scene, questions = random_scene(random), {}
+    scene = random_scene(random)
+    questions: dict[str, Question] = {}
     for turn in range(4 if key.startswith("train") else 1):
         for kind, ask, answer_type in _KINDS:
             text, answer = ask(scene, random)

@@ -6,6 +6,7 @@ from random import Random
 from typing import Any
 
 from vlp.data.media import Media
+from vlp.data.samples import Grounded, Phrase
 from vlp.data.shapes.language import captions, named_things
 from vlp.data.shapes.scene import Scene, random_scene
 from vlp.data.source import Sample
@@ -17,6 +18,16 @@ Maker = Callable[[Random, str], tuple[Media, tuple[Any, ...]]]
 def captioned_scene(random: Random, key: str) -> tuple[Media, tuple[str, ...]]:
     scene = random_scene(random)
     return scene.draw(), captions(scene, random, 3 if key.startswith("train") else 5)
+
+
+def grounded_scene(random: Random, key: str) -> tuple[Media, tuple[Grounded, ...]]:
+    """A phrase is a colour, which no two things share, and the shape after it."""
+    picture, texts = captioned_scene(random, key)
+    boxes = {thing.colour: (thing.box,) for thing in scene_of(key).things}
+    return picture, tuple(
+        Grounded(words, tuple(Phrase(at, at + 2, boxes[word]) for at, word in enumerate(words) if word in boxes))
+        for words in (tuple(text.split()) for text in texts)
+    )
 
 
 @dataclass(frozen=True)

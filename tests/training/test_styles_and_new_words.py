@@ -1,0 +1,126 @@
+import json
+
+import numpy as np
+import pytest
+from helpers import SMALL_MODEL, new_model, write_karpathy
+from PIL import Image
+
+import vlp
+from vlp.data.annotations import read_captions
+from vlp.data.annotations.labels import read_labels
+from vlp.data.entries import Entry
+from vlp.data.samples import in_style, style_of
+from vlp.data.sentences import NO_TARGET, CaptionWriter
+from vlp.data.source import Sample
+from vlp.data.styles import style_tokens
+from vlp.data.unpaired import with_borrowed_sentences, without_images
+
+QUICK = [
+    *SMALL_MODEL,
+    "--train.steps=150",
+    "--train.batch_size=8",
+    "--train.learning_rate=2e-3",
+    "--train.eval_every=999",
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "File;Caption;Style\r\na.jpg;one; Positive\r\na.jpg;two;\r\na.jpg;three;plain\r\n"),
+        (
+            "a.jsonl",
+            '{"file": "a.jpg", "caption": "one", "sentiment": 1}\n{"file": "a.jpg", "caption": ["two", "three"]}',
+        ),
+        (
+            "senticap.json",
+            '{"images": [{"filename": "a.jpg", "split": "train", "sentences": '
+            '[{"raw": "one", "sentiment": 1}, {"raw": "two"}, {"raw": "three"}]}]}',
+        ),
+    ],
+)
+def test_styles_are_read_with_their_captions(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    (image,) = read_captions(tmp_path / name)
+    assert [(text, style_of(text)) for text in image.captions] == [("one", "positive"), ("two", None), ("three", None)]
+
+
+def test_a_styles_own_words_weigh_more_and_its_name_is_no_target():
+    tokenizer = new_model().tokenizer
+    styled = in_style("a large red circle", "bold")
+    tokens = style_tokens([styled, styled, *["a red circle"] * 20], tokenizer)
+    assert tokens == {("bold", *tokenizer.encode("large"))}
+    (sentence,) = CaptionWriter(tokenizer, 40, emphasis=dict.fromkeys(tokens, 4))([styled], np.random.default_rng(0))
+    assert tokenizer.decode(sentence.tokens) == "bold: a large red circle"
+    counted = [(target, weight) for target, weight in zip(*sentence[1::2], strict=True) if target != NO_TARGET]
+    assert counted == list(zip([*tokenizer.encode(styled), tokenizer.specials.end], [1, 4, 1, 1, 1], strict=True))
+
+
+def entry(*texts):
+    return Entry(Sample(str(texts), b"", texts), "train", None)
+
+
+def test_only_a_new_label_is_learned_from_a_sentence_that_fits_the_labels():
+    sentences = ["a cross and a circle", "two red crosses at the top", "a cross and a square", "across a square"]
+    labelled = [entry("circle", "cross"), entry("square")]
+    (borrowing,) = with_borrowed_sentences(labelled, sentences, [entry("a circle", "a square", "two squares")])
+    assert set(borrowing.sample.texts) == set(sentences[:2])
+    tokenizer = new_model().tokenizer
+    for sentence in CaptionWriter(tokenizer, 40)(borrowing.sample.texts, np.random.default_rng(0)):
+        assert tokenizer.decode([target for target in sentence.targets if target != NO_TARGET]) in ("cross", "crosses")
+
+
+def test_a_large_text_is_spread_over_few_samples_and_none_is_lost():
+    entries = without_images(list(map(str, range(1000))), most=7)
+    assert (len(entries), sorted(int(text) for one in entries for text in one.sample.texts)) == (7, list(range(1000)))
+
+
+def test_labels_come_from_a_table_folders_or_instances(tmp_path):
+    (tmp_path / "a.csv").write_text("\ufeffMy labels\nImage,Labels\na.jpg,Teddy_Bear|dog\na.jpg,dog\n")
+    (tmp_path / "classes" / "teddy bear").mkdir(parents=True)
+    (tmp_path / "classes" / "teddy bear" / "a.jpg").touch()
+    instances = {"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": [{"image_id": 1, "category_id": 5}]}
+    (tmp_path / "a.json").write_text(json.dumps(instances | {"categories": [{"id": 5, "name": "teddy bear"}]}))
+    assert read_labels(tmp_path / "a.csv") == [("a.jpg", "a.jpg", ("dog", "teddy bear"))]
+    assert read_labels(tmp_path / "classes") == [("teddy bear/a.jpg", "teddy bear/a.jpg", ("teddy bear",))]
+    assert read_labels(tmp_path / "a.json") == [(1, "a.jpg", ("teddy bear",))]
+
+
+@pytest.fixture
+def colours(tmp_path):
+    """Plain pictures, and the head of a table of captions. The yellow ones have captions only for validation."""
+    rows = ["file,caption,split,style"]
+    for number in range(10):
+        for colour in ("red", "blue", "yellow"):
+            Image.new("RGB", (8, 8), colour).save(tmp_path / f"{colour}{number}.png", dpi=(number + 1,) * 2)
+            if number < 2 or colour != "yellow":
+                rows.append(f"{colour}{number}.png,a {colour} square,{'val' if number < 2 else 'train'},")
+    return rows
+
+
+def test_a_word_that_no_caption_holds_is_learned_from_labels_and_text(vlp_command, colours, tmp_path):
+    (tmp_path / "captions.csv").write_text("\n".join(colours))
+    (tmp_path / "labels.csv").write_text("file,label\n" + "\n".join(f"yellow{n}.png,yellow" for n in range(2, 10)))
+    (tmp_path / "text.txt").write_text("a yellow square\na green square\n")
+    flags = [f"--data.{name}={next(tmp_path.glob(f'{name}.*'))}" for name in ("labels", "text")]
+    vlp_command(
+        "finetune", "coco", *QUICK, f"--data.annotations={tmp_path}/captions.csv", *flags, "--output", tmp_path / "run"
+    )
+    assert json.loads((tmp_path / "run" / "scores.json").read_text())["val"]["F1 yellow"] == 100
+
+
+def test_a_style_is_written_when_it_is_asked_for(vlp_command, colours, tmp_path):
+    styled = [f"red{number}.png,a large red square,{'train' if number else 'val'},bold" for number in (0, 2, 3)]
+    (tmp_path / "captions.csv").write_text("\n".join(colours + styled))
+    vlp_command("finetune", "coco", *QUICK, f"--data.annotations={tmp_path}/captions.csv", "--output", tmp_path / "run")
+    model = vlp.load(tmp_path / "run")
+    said = [model.caption(tmp_path / "red1.png", style=style)[0].text for style in ("Bold", None)]
+    assert said == ["a large red square", "a red square"]
+    assert "CIDEr bold" in json.loads((tmp_path / "run" / "scores.json").read_text())["val"]
+
+
+def test_a_labelled_image_that_is_also_evaluated_is_refused(vlp_command, tmp_path):
+    data = write_karpathy(tmp_path, train=4, val=2)
+    (tmp_path / "labels.csv").write_text("file,label\nval-0.png,zebra\n")
+    flags = [*data, "--data.labels", tmp_path / "labels.csv", "--output", tmp_path / "run"]
+    assert "both training and evaluation: val-0.png" in vlp_command("finetune", "coco", *flags, fails=True)

@@ -1,0 +1,146 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from helpers import captions_as_text, new_model, random_pixels, write_tar
+from PIL import Image
+
+from vlp import saliency
+from vlp.data.annotations.entities import read_entities
+from vlp.data.batch import map_tensors
+from vlp.data.features import Features
+from vlp.data.media import Clip
+from vlp.data.samples import Grounded, Phrase
+from vlp.data.source import Sample
+from vlp.data.viewer import Viewer
+from vlp.errors import UserError
+from vlp.models.build import adapted
+from vlp.recipes.pointing import entity_samples, score_pointing
+
+
+def picture(**corners):
+    """Black, with a square of each colour at the given cell of four by four."""
+    image = Image.new("RGB", (64, 64))
+    for colour, (column, row) in corners.items():
+        image.paste(colour, (16 * column + 3, 16 * row + 3, 16 * column + 13, 16 * row + 13))
+    return image
+
+
+@pytest.fixture(scope="module")
+def model():
+    """It has learned to name a square's colour, and was never told where that is."""
+    model, random = new_model(image_size=64), np.random.default_rng(0)
+    optimizer = torch.optim.Adam(model.network.parameters(), 2e-3)
+    for _ in range(120):
+        colours = random.choice(["red", "green", "blue"], 12)
+        inputs = [model.viewer(picture(**{colour: random.integers(4, size=2)})).values for colour in colours]
+        text = captions_as_text([[model.tokenizer.encode(colour)] for colour in colours])
+        model.network(model.see(random_pixels(1)._replace(values=torch.cat(inputs))), text).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+@pytest.mark.parametrize(("word", "x", "y"), [("red", 0.875, 0.125), ("blue", 0.125, 0.625)])
+def test_a_word_peaks_on_its_thing(model, word, x, y):
+    explanation = model.explain(picture(red=(3, 0), blue=(0, 2)), word)
+    assert explanation.peaks[0][:2] == pytest.approx((x, y), abs=0.2)  # the tower's cells overlap
+    assert explanation.maps.sum() == pytest.approx(1)
+
+
+class Changing(Clip):
+    def frames(self, at, min_side):
+        return [picture(red=(0, 0)) if 0.5 < moment < 0.75 else picture(blue=(3, 3)) for moment in at]
+
+
+def test_in_a_clip_it_peaks_when_its_thing_is_there(model):
+    explanation = model.explain(Changing(), "red")
+    assert 0.5 < explanation.peaks[0].time < 0.75
+    assert explanation.peaks[0].x < 0.25
+    assert [0.5 < explanation.times[frame] < 0.75 for frame in explanation.key_frames(3)] == [True] * 3
+
+
+def test_the_pointing_game_counts_hits_beside_the_centres(model):
+    def named(colour, box):
+        return Grounded((colour,), (Phrase(0, 1, (box,)),))
+
+    texts = (named("red", (0.7, 0, 1, 0.3)), named("blue", (0, 0.45, 0.3, 0.8)), named("blue", (0.4, 0.4, 1, 1)))
+    scores = score_pointing(model, [Sample("a", picture(red=(3, 0), blue=(0, 2)), texts)])
+    assert (scores["pointing"], scores["centre_pointing"]) == pytest.approx((200 / 3, 100 / 3))
+    assert scores["attention_correctness"] > scores["centre_attention_correctness"]
+
+
+def test_batched_probes_equal_a_loop_over_them(model, monkeypatch):
+    monkeypatch.setattr(saliency, "_TOKENS_AT_ONCE", 40)
+    sentences, probes = [[[5], [6, 7], [8]], [[9, 5]]], saliency.one_by_one(model.see(random_pixels(1, 64)))
+    first, second = saliency.word_losses(model.network, 0, probes, sentences)
+    for part in range(16):
+        probe = map_tensors(lambda tensor, part=part: tensor[part : part + 1], probes)
+        one, two = (model.network(probe, captions_as_text([[tokens]])) for tokens in ([5, 6, 7, 8], [9, 5]))
+        torch.testing.assert_close(first[:, part], torch.stack([one[0], one[1] + one[2], one[3]]))
+        torch.testing.assert_close(second[0, part], two.sum())
+
+
+def test_a_close_up_is_the_class_token_that_attends_to_one_patch():
+    tower = new_model(tower="test_vit", tower_options={"patch_size": 8}).network.tower
+    pixels, vit, seen = random_pixels(1), tower.backbone, []
+    with torch.no_grad(), vit.blocks[-1].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        _, close_ups, attention = tower.close_ups(pixels.values)
+        for patch in (0, 11):
+            mask = torch.full((17, 17), -torch.inf).index_fill(1, torch.tensor(1 + patch), 0)
+            expected = vit.norm(vit.blocks[-1](seen[0], attn_mask=mask))[0, 0]
+            torch.testing.assert_close(close_ups.features[0, patch], expected, atol=1e-4, rtol=1e-4)
+    assert 0.5 < attention.sum() < 1
+
+
+@pytest.mark.parametrize("method", ["focused", "parts"])
+@pytest.mark.parametrize("frames", [1, 4])
+def test_every_kind_of_model_gives_a_map_for_each_word_and_frame(method, frames):
+    model = new_model(tower="test_vit", tower_options={"patch_size": 8}, pool=2, frames=frames)
+    explanation = model.explain(Changing(), "a zebra moves", method)
+    assert explanation.maps.shape == (3, 12, 32, 32)
+    assert explanation.timelines.sum(axis=1) == pytest.approx(1)
+
+    model.network = adapted(model.network, model.network.blueprint.config, feature_width=6).eval()
+    boxes = np.array([[0.6, 0.1, 0.8, 0.3]] * 5, np.float32) if frames == 1 else None
+    stored = model.explain(Features(np.ones((5, 6), np.float32), boxes), "red", method)
+    assert stored.maps.shape == (1, 1 if frames == 1 else 5, 32, 32)
+    assert stored.peaks[0][:2] == pytest.approx((0.7, 0.2) if frames == 1 else (0.5, 0.5), abs=0.02)
+
+
+def test_a_model_that_sees_the_middle_points_into_the_whole_picture():
+    assert Viewer(32, resize_to=32).window(200, 100) == (0.25, 0, 0.75, 1)
+
+
+def test_the_command(vlp_command, saved_model, tmp_path):
+    picture(red=(1, 1)).save(tmp_path / "a.png")
+    explain = ["explain", tmp_path / "a.png", "--model", saved_model]
+    record = json.loads(vlp_command(*explain, "--json").out)
+    assert record["text"] == vlp_command("caption", *explain[1:]).out.split("\t")[1].strip()
+    assert all(set(word) == {"word", "x", "y"} and 0 < word["x"] < 1 for word in record["words"])
+    assert "no words" in vlp_command(*explain, "--json", "--text= ", fails=True)
+    assert "at most 256 tokens" in vlp_command(*explain, "--json", "--text", "red " * 300, fails=True)
+    assert ".html" in vlp_command(*explain, "--output", tmp_path / "a.png", fails=True)
+
+
+def test_entities_are_read_from_an_archive(tmp_path):
+    box = "<bndbox><xmin>0</xmin><ymin>10</ymin><xmax>50</xmax><ymax>100</ymax></bndbox>"
+    xml = (
+        f"<a><size><width>200</width><height>100</height></size><object><name>7</name><name>8</name>{box}</object></a>"
+    )
+    line = "\ufeff[/EN#7/people/other A man] in [/EN#9/scene the rain] waves [/EN#8/bodyparts his hand] .\r\n\r\n"
+    path = write_tar(tmp_path / "e.tar", [("x/Annotations/1.xml", xml), ("x/Sentences/1.txt", line)])
+    ((caption,),) = read_entities(path).values()
+    assert " ".join(caption.words) == "A man in the rain waves his hand ."
+    assert caption.phrases == (Phrase(0, 2, ((0, 0.1, 0.25, 1),)), Phrase(6, 8, ((0, 0.1, 0.25, 1),)))
+    with pytest.raises(UserError, match="lacks the sentences or the boxes of 2"):
+        read_entities(path, {"1", "2"})
+
+
+def test_the_real_entities_give_the_published_baseline(real_data):
+    folder = real_data / "flickr8k"
+    samples = entity_samples(folder / "entities.tar.xz", folder / "images", folder / "Flickr_8k.testImages.txt")
+    boxes = [phrase.boxes for sample in samples for caption in sample.texts for phrase in caption.phrases]
+    hits = sum(any(left <= 0.5 <= right and top <= 0.5 <= low for left, top, right, low in own) for own in boxes)
+    assert (len(boxes), 100 * hits / len(boxes)) == (13_063, pytest.approx(54.5, abs=0.05))

@@ -1,0 +1,34 @@
+"""`vlp explain`"""
+
+import json
+import logging
+from pathlib import Path
+
+from vlp.cli.caption import add_model_flags, load_model, print_result
+from vlp.cli.parser import Parser, positive
+from vlp.report.explanation import as_record, write_explanation
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser(prog="vlp explain", description="Show where, and when, a model finds each word of a sentence.")
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE", help="an image or a clip")
+    add("--text", metavar="SENTENCE", help="by default the model's own caption")
+    add("--output", type=Path, metavar="PAGE.html", help="by default explanation.html, or with --json none")
+    add("--json", action="store_true", help="print {text, words: [{word, x, y}]}; for a clip also time and key_frames")
+    add("--method", choices=("focused", "parts"), help="default: focused")
+    add("--key_frames", type=positive, default=3, metavar="N", help="that sum a clip up (default: %(default)s)")
+    add_model_flags(parser)
+    flags = parser.parse_args(arguments)
+    page = flags.output or (None if flags.json else Path("explanation.html"))
+    if page and page.suffix.lower() not in (".html", ".htm"):
+        parser.error(f"--output must name an .html file, not {page}")
+    explanation = load_model(flags).explain(flags.file, flags.text, flags.method)
+    record = as_record(explanation, flags.key_frames)
+    if page:
+        write_explanation(page, flags.file.name, explanation, flags.key_frames)
+        log.info("The page is in %s", page)
+    lines = ("\t".join(map(str, word.values())) for word in record["words"])
+    print_result(json.dumps(record) if flags.json else "\n".join(lines))

@@ -1,0 +1,68 @@
+"""Which things are in each image: a table, COCO's instances, or a folder for each label."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vlp.data.annotations.fields import as_file, as_id
+from vlp.data.annotations.source import expecting, is_json, parse_json, read_annotations, without_garbage_collection
+from vlp.data.annotations.table import Table, headed_table, json_table
+from vlp.data.files import IMAGE_SUFFIXES, walk
+from vlp.errors import UserError
+
+_COLUMNS = ("label", "labels", "class", "classes", "category", "object", "objects", "tag", "tags")
+
+
+class Labelled(NamedTuple):
+    id: int | str
+    file: str
+    labels: tuple[str, ...]  # in lower case, sorted
+
+
+@without_garbage_collection()
+def read_labels(path: Path) -> list[Labelled]:
+    found = _in_folders(path) if path.is_dir() else _in_file(path, read_annotations(path))
+    if not any(found.values()):
+        raise UserError(f"{path} labels no images; give a table of file and label, or a folder for each label")
+    return [Labelled(*image, tuple(sorted(set(map(_plain, labels)) - {""}))) for image, labels in found.items()]
+
+
+Found = dict[tuple[int | str, str], list[str]]
+
+
+def _in_folders(root: Path) -> Found:
+    files = (file.relative_to(root) for file in walk([root], IMAGE_SUFFIXES))
+    return {(file.as_posix(), file.as_posix()): [file.parts[0]] for file in files if len(file.parts) > 1}
+
+
+def _in_file(path: Path, text: str) -> Found:
+    if not is_json(path, text):
+        if table := headed_table(path, text.split("\n"), _COLUMNS):
+            return _in_table(table)
+        raise UserError(f"{path}: found no file and label columns; begin with a header such as file,label")
+    document = parse_json(path, text, lambda record: record | {"segmentation": None} if "bbox" in record else record)
+    if isinstance(document, dict) and "annotations" in document:
+        with expecting("a COCO instances file", path):
+            return _in_instances(document)
+    return _in_table(json_table(path, document))
+
+
+def _in_instances(document: dict[str, Any]) -> Found:
+    names, labels = {one["id"]: one["name"] for one in document["categories"]}, defaultdict(list)
+    for thing in document["annotations"]:
+        labels[as_id(thing["image_id"])].append(names[thing["category_id"]])
+    return {(as_id(one["id"]), as_file(one["file_name"])): labels[as_id(one["id"])] for one in document["images"]}
+
+
+def _in_table(table: Table) -> Found:
+    columns = table.require("label", _COLUMNS)
+    found: Found = defaultdict(list)
+    with expecting("a table of files and labels", table.path):
+        for row in table.rows():
+            found[as_id(row.file), row.file] += [one for cell in row.texts(columns) for one in re.split("[|;,]", cell)]
+    return dict(found)
+
+
+def _plain(label: str) -> str:
+    return " ".join(label.lower().replace("_", " ").split())

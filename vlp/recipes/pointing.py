@@ -1,0 +1,73 @@
+"""How well saliency finds what a phrase names: the pointing game, and attention correctness (Liu et al. 2017)."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from vlp.data.annotations.entities import read_entities
+from vlp.data.annotations.source import read_lines
+from vlp.data.files import IMAGE_SUFFIXES, walk
+from vlp.data.samples import Box, Grounded
+from vlp.data.source import Sample
+from vlp.errors import UserError, some
+from vlp.pretrained import Model
+from vlp.pretrained.explaining import Method, Scene, peak_of
+from vlp.saliency import SIDE
+
+log = logging.getLogger(__name__)
+
+_PLACES = (np.arange(SIDE) + 0.5) / SIDE
+_CENTRE = np.exp(-((_PLACES[:, None] - 0.5) ** 2 + (_PLACES - 0.5) ** 2) / (2 * 0.25**2))
+
+
+def entity_samples(entities: Path, images: Path, names: Path | None) -> list[Sample]:
+    """Flickr8k's `1056338697_4f7d7ce270.jpg` is Flickr30k's `1056338697.jpg`."""
+    if not images.is_dir():
+        raise UserError(f"{images} is not a folder; point --data.images at the folder of the images")
+    files = {_photo(file.name): file for file in walk([images], IMAGE_SUFFIXES)}
+    captions = read_entities(entities, set(map(_photo, read_lines(names))) if names else None)
+    if missing := [name for name in captions if name not in files]:
+        raise UserError(f"{images} lacks {some(missing)}; name the images to score with --data.list")
+    return [Sample(name, files[name], own) for name, own in captions.items()]
+
+
+def score_pointing(model: Model, samples: Iterable[Sample], method: Method | None = None) -> dict[str, float]:
+    """× 100, over the phrases that have boxes, each sample's texts being `Grounded`.
+
+    The baseline points at the centre, and its map is a bell a quarter of the picture wide.
+    """
+    rows = [
+        (_inside(*peak_of(heat), boxes), _share(heat, boxes), _inside(0.5, 0.5, boxes), _share(_CENTRE, boxes))
+        for sample in samples
+        for heat, boxes in _phrase_maps(model, sample, method)
+    ]
+    if not rows:
+        raise UserError("none of these images has a phrase with a box")
+    names = ("pointing", "attention_correctness", "centre_pointing", "centre_attention_correctness")
+    return dict(zip(names, (100 * np.array(rows).mean(axis=0)).tolist(), strict=True)) | {"phrases": len(rows)}
+
+
+def _phrase_maps(model: Model, sample: Sample, method: Method | None) -> Iterator[tuple[np.ndarray, Sequence[Box]]]:
+    captions: list[Grounded] = [caption for caption in sample.texts if caption.phrases]
+    if captions:
+        scene = Scene(model, sample.media, method)
+        sentences = [caption.words[: caption.phrases[-1].stop] for caption in captions]
+        for caption, losses in zip(captions, scene.losses(scene.probes, sentences), strict=True):
+            maps = scene.maps(torch.stack([losses[start:stop].sum(dim=0) for start, stop, _ in caption.phrases]))
+            yield from zip(maps[:, 0].numpy(), (phrase.boxes for phrase in caption.phrases), strict=True)
+
+
+def _inside(x: np.ndarray | float, y: np.ndarray | float, boxes: Sequence[Box]) -> np.ndarray:
+    inside = [(left <= x) & (x <= right) & (top <= y) & (y <= bottom) for left, top, right, bottom in boxes]
+    return np.array(inside).any(axis=0)
+
+
+def _share(heat: np.ndarray, boxes: Sequence[Box]) -> float:
+    return heat[_inside(_PLACES, _PLACES[:, None], boxes)].sum() / heat.sum()
+
+
+def _photo(name: str) -> str:
+    return Path(name).stem.partition("_")[0]

@@ -1,0 +1,131 @@
+"""A page to try a model on, and the JSON endpoints behind it."""
+
+import asyncio
+import io
+import ipaddress
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+
+from aiohttp import web
+from PIL import Image
+
+from vlp.data.images import FORMATS
+from vlp.data.media import Media, VideoFile
+from vlp.errors import UserError
+from vlp.pretrained import Model
+from vlp.report.explanation import for_the_page
+from vlp.report.page import render
+
+Options = Mapping[str, Any]
+Reply = dict[str, Any]
+
+_UPLOADS_AT_ONCE = 4
+_SECONDS_TO_UPLOAD = 300
+_MOST_BEAMS = 16
+_HEADERS = {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY", "Cache-Control": "no-store"}
+
+
+def application(model: Model, answerer: Model, megabytes: int, local_only: bool) -> web.Application:
+    """Uploads stay in memory, and no request names a file or an address."""
+    page = render("serve.html", title="Try the model", megabytes=megabytes, answers=answerer.answers is not None)
+    worker, uploads = ThreadPoolExecutor(1), asyncio.Semaphore(_UPLOADS_AT_ONCE)
+
+    async def home(request: web.Request) -> web.Response:
+        return web.Response(text=page, content_type="text/html", headers=_HEADERS)
+
+    async def endpoint(work: Callable[[Media, Options], Reply], request: web.Request) -> web.Response:
+        async with uploads:
+            content, options = await asyncio.wait_for(_upload(request), _SECONDS_TO_UPLOAD)
+            reply = await asyncio.wrap_future(worker.submit(lambda: work(_as_media(content), options)))
+        return web.json_response(reply, headers=_HEADERS)
+
+    app = web.Application(middlewares=[_errors_as_json(megabytes, local_only)], client_max_size=megabytes * 10**6)
+    app.router.add_get("/", home)
+    for name, work, used in (("caption", _caption, model), ("explain", _explain, model), ("answer", _answer, answerer)):
+        app.router.add_post(f"/api/{name}", partial(endpoint, partial(work, used)))
+    return app
+
+
+def is_local(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _errors_as_json(megabytes: int, local_only: bool) -> Any:
+    @web.middleware
+    async def guard(request: web.Request, handler: Callable[[web.Request], Awaitable[Any]]) -> web.StreamResponse:
+        try:
+            _refuse_other_sites(request, local_only)
+            return await handler(request)
+        except web.HTTPRequestEntityTooLarge:
+            status, reason = 413, f"the upload is larger than {megabytes} MB; see --max_upload_mb"
+        except web.HTTPException as error:
+            status, reason = error.status, error.reason
+        except TimeoutError:
+            status, reason = 408, "the upload took too long"
+        except (UserError, ValueError) as error:
+            status, reason = 400, str(error)
+        return web.json_response({"error": reason}, status=status, headers=_HEADERS)
+
+    return guard
+
+
+def _refuse_other_sites(request: web.Request, local_only: bool) -> None:
+    """Any page in the user's browser can send requests here, under its own name too if it rebinds that."""
+    origin = request.headers.get("Origin")
+    if (local_only and not is_local(request.url.host or "")) or (origin and urlsplit(origin).netloc != request.host):
+        raise web.HTTPForbidden(reason="this server answers only its own page, and programs")
+
+
+async def _upload(request: web.Request) -> tuple[bytes, Options]:
+    """The file is the body, or a form's one file. Options are in the query, or are the form's other fields."""
+    if (size := request.content_length or 0) > request.client_max_size:
+        raise web.HTTPRequestEntityTooLarge(request.client_max_size, size)
+    if request.content_type != "multipart/form-data":
+        return await request.read(), request.query
+    form = await request.post()
+    files = [value.file.read() for value in form.values() if isinstance(value, web.FileField)]
+    if len(files) != 1:
+        raise UserError("send one file in the form")
+    return files[0], {name: value for name, value in form.items() if isinstance(value, str)} | dict(request.query)
+
+
+def _as_media(content: bytes) -> Media:
+    if not content:
+        raise UserError("send an image or a clip as the request's body")
+    try:
+        Image.open(io.BytesIO(content), formats=FORMATS)
+    except Image.UnidentifiedImageError:
+        return VideoFile(content)
+    except Exception:  # a damaged image, of which the decoder will say more
+        return content
+    return content
+
+
+def _caption(model: Model, media: Media, options: Options) -> Reply:
+    count, beams = (
+        int(options.get(name, usual)) for name, usual in (("count", 1), ("beam_size", model.decoding.beam_size))
+    )
+    if beams > max(_MOST_BEAMS, model.decoding.beam_size):
+        raise UserError(f"beam_size must be at most {_MOST_BEAMS} here")
+    steering = {name: options.get(name, "") for name in ("style", "prefix")}
+    steering |= {name: options.get(name, "").split(",") for name in ("include", "exclude")}
+    (captions,) = model.captions(media, count, beam_size=beams, **steering)
+    records = [{"caption": text, "confidence": round(confidence, 6)} for text, confidence in captions]
+    best = captions[0].text.rstrip(" .")
+    return records[0] | {"captions": records, "alt_text": f"{best[:1].upper()}{best[1:]}."}
+
+
+def _explain(model: Model, media: Media, options: Options) -> Reply:
+    return for_the_page(model.explain(media, options.get("text"), options.get("method")))
+
+
+def _answer(model: Model, media: Media, options: Options) -> Reply:
+    if not options.get("question", "").strip():
+        raise UserError("give a question, as in ?question=what+is+this")
+    return model.answer(media, options["question"])[0].as_record()
