@@ -34,7 +34,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 benchmarks: .venv/installed-dev
-	for name in training command loading inference frames scoring scale memory; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in training command loading inference saliency frames scoring scale memory; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 gpu: .venv/installed-dev
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA device'"

@@ -6,4 +6,5 @@ train:
   weight_decay: 0.2
 decoding:
   beam_size: 5
+  length_penalty: 0.6
   no_repeat_ngram: 3

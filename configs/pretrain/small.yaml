@@ -3,3 +3,6 @@ train:
   epochs: 5
   batch_size: 16
   learning_rate: 5.0e-4
+decoding:
+  length_penalty: 0.6
+  no_repeat_ngram: 3
