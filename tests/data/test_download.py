@@ -40,10 +40,11 @@ def samples(tmp_path):
     [
         'a 5" nail\thttp://h/1\n"wet, dog\thttps://h/2\n',
         'http://h/1\ta 5" nail\nhttps://h/2\t"wet, dog',
+        '"a 5"" nail"\thttp://h/1\n"""wet, dog"\t"https://h/2"\n',
         '\ufeffMy links\r\nURL\tCaption\r\n\r\nhttp://h/1\ta 5" nail\r\n\t\r\nhttps://h/2 \t"wet, dog\r\n',
     ],
 )
-def test_links_are_read_in_either_order_with_no_quoting(tmp_path, text):
+def test_links_are_read_in_either_order_and_quotes_are_text_unless_a_spreadsheet_added_them(tmp_path, text):
     (tmp_path / "links.tsv").write_bytes(text.encode())
     assert list(read_links(tmp_path / "links.tsv")) == [
         Link("http://h/1", 'a 5" nail'),

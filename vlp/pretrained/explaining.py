@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Method = Literal["focused", "parts"]
 FRAMES = 12
 _SHOWN_SIDE = 480
+_NEXT_TO_ONE = 0.3  # what a key frame loses by standing beside another
 _NEIGHBOURS = 0.5  # how much the words on either side count: "the red circle" is one thing
 
 
@@ -61,6 +62,7 @@ class Explanation:
         for _ in range(min(count, len(alone))):
             best = self.losses[:, chosen].min(axis=1, initial=np.inf, keepdims=True)
             cost = np.minimum(best, self.losses).sum(axis=0) + alone / 10  # a frame that is good alone breaks ties
+            cost += _NEXT_TO_ONE * np.isin(np.arange(len(cost)), np.add.outer(chosen, [-1, 1]))
             cost[chosen] = np.inf
             chosen.append(int(cost.argmin()))
         return sorted(chosen)

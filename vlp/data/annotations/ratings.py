@@ -28,7 +28,7 @@ def read_ratings(path: Path, images: Mapping[str, Captioned]) -> list[Rated]:
                 rated.append(Rated(images[row[1]], images[row[2]].captions[int(row[3])], ratings))
             except LookupError:
                 raise UserError(f"{path}, line {number}: the references lack {row[1]} or {row[2]}#{row[3]}") from None
-        elif rated and line.strip(" \t,;"):
+        elif re.search(r"#\d", line) or (rated and line.strip(" \t,;")):
             raise UserError(f"{path}, line {number}: expected an image, a caption's id such as 1.jpg#2, and ratings")
     if not rated:
         raise UserError(f"{path} has no lines of an image, a caption's id such as 1.jpg#2, and ratings")

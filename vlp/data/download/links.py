@@ -1,4 +1,4 @@
-"""Conceptual Captions' files: a caption and a link on each line, in either order, with a tab between and no quoting."""
+"""Conceptual Captions' files: a caption and a link on each line, in either order, with a tab between."""
 
 import re
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from vlp.errors import UserError
 
 _LINK = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
 class Link(NamedTuple):
@@ -28,8 +29,17 @@ def read_links(path: Path) -> Iterator[Link]:
 def _parsed(lines: Iterator[str]) -> Iterator[Link]:
     column = 0  # of the link. A caption may itself begin like one, so the last line's order has the first say.
     for line in filter(str.strip, lines):
-        cells = [cell.strip() for cell in line.split("\t", 2)[:2]]
+        cells = _unquoted([cell.strip() for cell in line.split("\t", 2)[:2]])
         columns = [index for index in (column, 1 - column) if len(cells) == 2 and _LINK.match(cells[index])]
         if columns:
             column = columns[0]
         yield Link(cells[column], cells[1 - column]) if columns else Link("", line.strip())
+
+
+def _unquoted(cells: list[str]) -> list[str]:
+    """The official files have no quoting. A spreadsheet's shows in doubled quotes, or in a link that is quoted too."""
+    quoted = [_QUOTED.fullmatch(cell) for cell in cells]
+    return [
+        found[1].replace('""', '"').strip() if found and (all(quoted) or '""' in found[1]) else cell
+        for found, cell in zip(quoted, cells, strict=True)
+    ]
