@@ -1,4 +1,7 @@
-"""The data order at a cluster's scale: starting and resuming on 10,000 shards, and what 512 ranks × 8 workers read."""
+"""The data order at a cluster's scale: starting and resuming on 10,000 shards, and what 512 ranks × 8 workers read.
+
+Also the share of a run's time that saving takes.
+"""
 
 import io
 import json
@@ -15,6 +18,7 @@ import webdataset
 from measure import options
 from PIL import Image
 
+from vlp.cli import main
 from vlp.data.loader import Loader, Share
 from vlp.data.order import LaneOrder, Schedule
 from vlp.data.sentences import CaptionWriter
@@ -23,6 +27,7 @@ from vlp.data.shard_source import ShardSource, kept_for
 from vlp.data.tar import BLOCK
 from vlp.data.tokenizer import Tokenizer
 from vlp.data.viewer import Viewer
+from vlp.train.journal import read_history
 
 SHARDS, SAMPLES_EACH = 10_000, 10_000
 RANKS, WORKERS, RANKS_A_NODE = 512, 8, 8
@@ -77,10 +82,23 @@ def simulate(name: str, counts: list[int], batch_size: int) -> None:
     )
 
 
+def saving() -> None:
+    """A few minutes of pretraining at the default interval, with a stack of `small`'s size."""
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["--model.bert=sentence-transformers/all-MiniLM-L6-v2", "--train.batch_size=8", "--train.steps=600"]
+        main(["pretrain", *flags, "--train.precision=auto", "--data.val_samples=8", f"--output={folder}/run"])
+        lines = read_history(Path(folder, "run"))
+    saves, training = (
+        [line["save_seconds"] for line in lines if line["save_seconds"]],
+        sum(line["seconds"] for line in lines),
+    )
+    print(f"{len(saves)} saves took {sum(saves):.1f} s in {training:.0f} s of training: {sum(saves) / training:.1%}")
+
+
 if __name__ == "__main__":
     if len(sys.argv) == 3 and Path(sys.argv[1]).is_dir():
         sys.exit(first_batch(sys.argv[1], float(sys.argv[2])))
-    cases = options(__doc__, ["start", "cc3m", "large"]).cases
+    cases = options(__doc__, ["start", "cc3m", "large", "saving"]).cases
     if "start" in cases:
         with tempfile.TemporaryDirectory() as scratch:
             write_data(Path(scratch))
@@ -89,4 +107,6 @@ if __name__ == "__main__":
     for batch in (4096, 16_384) if "cc3m" in cases else ():
         simulate("332 shards, 2.9 million samples", np.random.default_rng(0).integers(8500, 9000, 332).tolist(), batch)
     if "large" in cases:
-        simulate("10,000 shards, 100 million samples", [SAMPLES_EACH] * SHARDS, 16_384)
+        simulate("10,000 shards, cut to 2,000 samples each", [2000] * SHARDS, 16_384)
+    if "saving" in cases:
+        saving()

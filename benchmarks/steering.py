@@ -1,9 +1,10 @@
-"""Novel objects and styles, trained from files as a user would have them. Finished runs in FOLDER are not run again."""
+"""Novel objects, styles, retrieval and diversity, from files as users have them. Finished runs in FOLDER are not run again."""
 
 import argparse
 import csv
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 
@@ -14,6 +15,7 @@ from vlp.data.shapes.samples import Shapes, scene_of, share_of_things_right
 from vlp.data.source import Sample
 from vlp.data.text import mentions
 from vlp.metrics.captions import score_captions
+from vlp.metrics.diversity import score_diversity
 from vlp.metrics.objects import word_f1
 
 FROM_SCRATCH = ["--train.epochs=2", "--train.learning_rate=1e-3", "--train.warmup=0.1"]
@@ -104,13 +106,36 @@ def novel_flickr(folder: Path) -> dict[str, dict[str, float]]:
     return json.loads((folder / "run" / "scores.json").read_text())
 
 
+def retrieval(folder: Path) -> dict[str, dict[str, float]]:
+    data = [
+        f"--data.annotations={OPTIONS.flickr8k / 'Flickr8k.token.txt'}",
+        f"--data.images={OPTIONS.flickr8k / 'images'}",
+    ]
+    flags = ["--contrastive=1", "--train.epochs=1", "--train.batch_size=32", "--train.learning_rate=3e-4"]
+    trained(folder, f"--init={OPTIONS.init}", *data, *flags)
+    return json.loads((folder / "scores.json").read_text())
+
+
+def diversity(folder: Path) -> dict[str, dict[str, float]]:
+    """Five captions each of 100 validation images, beside the five of a plain beam search and those that people wrote."""
+    images = [one for one in read_captions(OPTIONS.flickr8k / "Flickr8k.token.txt") if one.split == "val"][:100]
+    model, files = vlp.load(OPTIONS.init), [OPTIONS.flickr8k / "images" / one.file for one in images]
+    beams = (model.search(model.see(model.viewer(file)), replace(model.decoding, beam_size=5))[0][0] for file in files)
+    sets = {
+        "--count 5": [[one.text for one in captions] for captions in model.captions(files, 5)],
+        "five beams": [[model.tokenizer.decode(one.tokens) for one in found] for found in beams],
+        "people": [list(one.captions) for one in images],
+    }
+    return {name: score_diversity(captions) for name, captions in sets.items()}
+
+
 if __name__ == "__main__":
-    CASES = {case.__name__: case for case in (novel_shapes, styled_shapes, novel_flickr)}
+    CASES = {case.__name__: case for case in (novel_shapes, styled_shapes, novel_flickr, retrieval, diversity)}
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the training runs.")
     parser.add_argument("case", choices=list(CASES))
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--init", help="for styled_shapes: a model pretrained on shapes")
-    parser.add_argument("--flickr8k", type=Path, help="for novel_flickr: the data set's folder")
+    parser.add_argument("--init", help="a model of shapes for styled_shapes; of Flickr8k for retrieval and diversity")
+    parser.add_argument("--flickr8k", type=Path, help="the data set's folder")
     parser.add_argument("--split", default="test", help="names the unseen shapes that are scored")
     OPTIONS, rest = parser.parse_known_args()
     OPTIONS.flags = rest

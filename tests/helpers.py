@@ -120,10 +120,6 @@ def deepspeed(ranks=1):
     return [BIN / "deepspeed", "--num_gpus", str(ranks), "--master_port", free_port()]
 
 
-def torchrun(ranks):
-    return [BIN / "torchrun", f"--nproc-per-node={ranks}", f"--master-port={free_port()}"]
-
-
 def accelerate(ranks=1):
     several = ["--multi_gpu", "--main_process_port", free_port()] if ranks > 1 else []
     return ["env", "ACCELERATE_USE_CPU=true", BIN / "accelerate", "launch", "--num_processes", str(ranks), *several]

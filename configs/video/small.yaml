@@ -4,6 +4,7 @@ model:
 data:
   captions_per_image: 10
 train:
-  epochs: 8
+  epochs: 10
   batch_size: 8
-  learning_rate: 2.0e-4
+  learning_rate: 5.0e-4
+  weight_decay: 0.2

@@ -1,10 +1,11 @@
-"""The scores that the docs state, from the commands that users type. About an hour on two cores.
+"""The scores that the docs state, from the commands that users type. About three hours on two cores.
 
 With `VLP_ACCEPTANCE_RUNS` the runs are kept in that folder, where finished ones are not run again.
 """
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -154,3 +155,41 @@ def test_vqa(runs, real_data, on_flickr):
             for kind in ("questions", "annotations")
         ]
     assert finetuned("vqa", runs / "vqa", "--init", on_flickr, *data)["val"]["accuracy"] >= 35
+
+
+def printed(*command):
+    return json.loads(launch(*command).stdout)
+
+
+def test_pointing_on_shapes(on_shapes):
+    assert printed("vlp", "evaluate", "pointing", "--model", on_shapes)["pointing"] >= 90
+
+
+def test_pointing_on_flickr8k(real_data, on_flickr):
+    files = {"annotations": "entities.tar.xz", "images": "images", "list": "Flickr_8k.testImages.txt"}
+    data = [f"--data.{flag}={real_data / 'flickr8k' / name}" for flag, name in files.items()]
+    assert printed("vlp", "evaluate", "pointing", "--model", on_flickr, *data)["pointing"] >= 60
+
+
+def test_a_shape_that_no_caption_names(runs):
+    without, joint = printed(sys.executable, "benchmarks/steering.py", "novel_shapes", runs / "novel").values()
+    assert without["F1 cross"] < 5
+    assert joint["F1 cross"] >= 80
+    assert joint["CIDEr of other scenes"] > 0.95 * without["CIDEr of other scenes"]
+
+
+def test_styles_are_followed_with_the_things_still_right(runs, on_shapes):
+    styles = printed(sys.executable, "benchmarks/steering.py", "styled_shapes", runs / "styled", "--init", on_shapes)
+    assert all(min(scores.values()) >= 95 for scores in styles.values())
+
+
+def test_retrieval(runs, real_data, on_flickr):
+    flags = [runs / "flickr8k-retrieval", "--init", on_flickr, "--flickr8k", real_data / "flickr8k"]
+    assert printed(sys.executable, "benchmarks/steering.py", "retrieval", *flags)["test"]["R@10 text to image"] >= 70
+
+
+def test_metrics_agree_with_experts_as_published(real_data):
+    table = printed("vlp", "score", "agreement", real_data / "flickr8k", "--json")
+    published = {"CIDEr": 0.581, "METEOR": 0.560, "BLEU-4": 0.459}
+    assert {name: table[name]["spearman"] for name in published} == pytest.approx(published, abs=0.03)
+    assert table["RefCLIPScore"]["spearman"] > max(published.values())

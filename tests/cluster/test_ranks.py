@@ -4,17 +4,20 @@ import json
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
 from helpers import (
+    BIN,
     ROOT,
     SMALL_MODEL,
     deepspeed,
     environment,
     free_port,
     history,
+    launch,
     logged_steps,
     started,
     wait_for,
@@ -102,3 +105,30 @@ for _ in world.watchdog.watched([1]):  # a step, with a validation in which rank
     with two_ranks("-c", program) as ranks:
         assert [rank.wait(90) for rank in ranks] == [0, 0]
         assert json.loads(ranks[1].stderr.read().splitlines()[-1]) == [0, 1]
+
+
+@pytest.mark.acceptance
+def test_two_nodes_of_a_deepspeed_hostfile(tmp_path):
+    (tmp_path / "hosts").write_text("north slots=1\nsouth slots=1\n")
+    launcher = [BIN / "deepspeed", f"--hostfile={tmp_path / 'hosts'}", "--no_ssh", "--master_addr=127.0.0.1"]
+    launcher.append(f"--master_port={free_port()}")
+    recipe = ["launch/pretrain.py", *ENDLESS, "--train.steps=3", f"--output={tmp_path / 'run'}"]
+    with ThreadPoolExecutor(2) as nodes:
+        first, _ = nodes.map(lambda node: launch(*launcher, f"--node_rank={node}", *recipe), range(2))
+    assert "2 × cpu" in first.stderr
+    assert history(tmp_path / "run", "samples") == [8, 16, 24]
+
+
+@pytest.mark.acceptance
+def test_fetched_weights_serve_a_run_with_no_network(tmp_path):
+    flags = ["--model.bert=sentence-transformers/all-MiniLM-L6-v2", "--model.tower=resnet18.a1_in1k"]
+    flags += [
+        "--model.tower_pretrained=true",
+        "--train.steps=1",
+        "--data.val_samples=1",
+        f"--output={tmp_path / 'run'}",
+    ]
+    offline = ["env", f"HF_HOME={tmp_path}", f"HF_HUB_CACHE={tmp_path}/hub", "HF_HUB_OFFLINE=1"]
+    assert "cannot load" in launch(*offline, "vlp", "pretrain", *flags, check=False).stderr
+    launch(*offline[:-1], "vlp", "fetch", *flags)
+    launch(*offline, "vlp", "pretrain", *flags)

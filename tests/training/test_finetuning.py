@@ -62,6 +62,9 @@ def test_two_processes_give_the_losses_and_scores_of_one(vlp_command, data, save
         for split in ("val", "test"):
             assert read(two / "predictions" / f"{split}.json") == read(one / "predictions" / f"{split}.json")
         assert read(two / "scores.json") == read(one / "scores.json")
+    rewound(tmp_path / "two" / "coco", tmp_path / "two then one", 2)
+    vlp_command(*commands["coco"], "--output", tmp_path / "two then one")
+    assert history(tmp_path / "two then one") == pytest.approx(history(tmp_path / "one" / "coco"), abs=1e-3)
     assert [record["image_id"] for record in read(tmp_path / "two" / "coco" / "predictions" / "test.json")] == list(
         range(18, 25)
     )

@@ -140,7 +140,7 @@ class _Trainer:
 
     def _validate(self) -> Figures:
         assert self.task.validate
-        with self.meter.paused():
+        with self.meter.paused("validating"):
             self.task.objective.eval()
             with torch.no_grad(), self.engine.precision():
                 figures = self.task.validate()
@@ -162,7 +162,7 @@ class _Trainer:
         if self.saved == self.progress.step:
             return
         began, self.saved = time.monotonic(), self.progress.step
-        with self.meter.paused():
+        with self.meter.paused("saving"):
             files = self._model_files() | {MOMENTS_FILE: self.engine.moments()}
             root, keep = self.run.folder / "checkpoints", self.config.keep_checkpoints
             self.world.by_leader(lambda: save_checkpoint(root, self.progress, files, keep))

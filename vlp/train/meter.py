@@ -28,10 +28,11 @@ class Meter:
         self._totals.update(tally)
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self, reason: str) -> Iterator[None]:
         began = time.perf_counter()
         yield
-        self._since += time.perf_counter() - began
+        self._since += (spent := time.perf_counter() - began)
+        self.add({reason: spent})
 
     def read(self) -> dict[str, float]:
         """The figures since the last reading."""
@@ -43,5 +44,6 @@ class Meter:
             "model_flops_per_second": totals["flops"] / seconds,
             "data_wait_seconds": totals["wait"] / self._ranks,
             "seconds": seconds,
+            "save_seconds": totals["saving"],
             "unknown_token_share": totals["unknown_tokens"] / max(1, totals["tokens"]),
         }

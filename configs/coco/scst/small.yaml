@@ -1,3 +1,7 @@
 train:
-  epochs: 2
-  learning_rate: 5.0e-5
+  epochs: 3
+  learning_rate: 8.0e-5
+decoding: # the reward has taught it when to stop
+  beam_size: 3
+  length_penalty: 1.0
+  no_repeat_ngram: 0
