@@ -1,4 +1,4 @@
-"""Novel objects, styles, retrieval and diversity, from files as users have them. Finished runs in FOLDER are not run again."""
+"""Novel objects, styles, retrieval and diversity. Finished runs in FOLDER are not run again."""
 
 import argparse
 import csv
@@ -117,7 +117,7 @@ def retrieval(folder: Path) -> dict[str, dict[str, float]]:
 
 
 def diversity(folder: Path) -> dict[str, dict[str, float]]:
-    """Five captions each of 100 validation images, beside the five of a plain beam search and those that people wrote."""
+    """Five captions each of 100 validation images, beside five beams and what people wrote."""
     images = [one for one in read_captions(OPTIONS.flickr8k / "Flickr8k.token.txt") if one.split == "val"][:100]
     model, files = vlp.load(OPTIONS.init), [OPTIONS.flickr8k / "images" / one.file for one in images]
     beams = (model.search(model.see(model.viewer(file)), replace(model.decoding, beam_size=5))[0][0] for file in files)

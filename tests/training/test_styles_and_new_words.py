@@ -12,7 +12,7 @@ from vlp.data.entries import Entry
 from vlp.data.samples import in_style, style_of
 from vlp.data.sentences import NO_TARGET, CaptionWriter
 from vlp.data.source import Sample
-from vlp.data.styles import style_tokens
+from vlp.data.styles import style_tokens, styled_again
 from vlp.data.unpaired import with_borrowed_sentences, without_images
 
 QUICK = [
@@ -58,6 +58,12 @@ def test_a_styles_own_words_weigh_more_and_its_name_is_no_target():
 
 def entry(*texts):
     return Entry(Sample(str(texts), b"", texts), "train", None)
+
+
+@pytest.mark.parametrize(("plain", "repeats"), [(3, 0), (39, 3), (999, 7)])
+def test_rare_styled_captions_come_several_times_a_pass(plain, repeats):
+    again = styled_again([entry(in_style("nice", "positive"), *["plain"] * plain)])
+    assert [one.sample.texts for one in again] == [("nice",)] * repeats
 
 
 def test_only_a_new_label_is_learned_from_a_sentence_that_fits_the_labels():

@@ -1,13 +1,26 @@
-"""Which words make a style."""
+"""Learning a style from a few captions among many plain ones."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from vlp.data.entries import Entry
 from vlp.data.samples import style_of
 from vlp.data.text import clean
 from vlp.data.tokenizer import Tokenizer
 
 _TIMES_AS_OFTEN = 5
+_LEAST_SHARE, _MOST_REPEATS = 0.1, 7
+
+
+def styled_again(entries: list[Entry]) -> list[Entry]:
+    """The styled captions over again, until they are a tenth as many as all the captions."""
+    styled = [
+        entry._replace(sample=entry.sample._replace(texts=texts))
+        for entry in entries
+        if (texts := tuple(filter(style_of, entry.sample.texts)))
+    ]
+    every, own = (sum(len(entry.sample.texts) for entry in some) for some in (entries, styled))
+    return styled * min(_MOST_REPEATS, int(_LEAST_SHARE * every / max(1, own)) - 1)
 
 
 def style_tokens(captions: Iterable[str], tokenizer: Tokenizer) -> set[tuple[str, int]]:

@@ -13,6 +13,8 @@ from vlp.models.captioner import Captioner
 from vlp.objectives.objective import Objective
 from vlp.search import Decoding, Hypothesis, Vocabulary, search
 
+TEMPERATURE = 0.7  # after label smoothing, plain samples are mostly gibberish, whose rewards say little
+
 
 class SelfCritical(Objective):
     """Self-critical sequence training (Rennie et al. 2017), rewarded with CIDEr-D.
@@ -32,7 +34,7 @@ class SelfCritical(Objective):
         super().__init__(network)
         self._tokenizer, self._vocabulary, self._samples = tokenizer, vocabulary, samples
         self._reward = CiderReward(references)
-        self._decoding = Decoding(sample=True, max_length=max_length)
+        self._decoding = Decoding(sample=True, temperature=TEMPERATURE, max_length=max_length)
 
     def train(self, mode: bool = True) -> "SelfCritical":
         """With dropout, the model that is corrected would not be the one that drew the samples."""

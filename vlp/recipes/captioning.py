@@ -14,7 +14,7 @@ from vlp.data.loader import Writer
 from vlp.data.samples import Borrowed, Styled, style_of
 from vlp.data.sentences import CaptionWriter
 from vlp.data.source import Sample
-from vlp.data.styles import style_tokens
+from vlp.data.styles import style_tokens, styled_again
 from vlp.data.text import clean
 from vlp.data.unpaired import novel_words
 from vlp.errors import UserError
@@ -45,6 +45,9 @@ class CaptionData(FinetuneData):
     def __post_init__(self) -> None:
         super().__post_init__()
         at_least(1, "--data.", self, "captions_per_image")
+
+    def extras(self, train: list[Entry]) -> list[Entry]:
+        return styled_again(train)
 
 
 @dataclass(kw_only=True)

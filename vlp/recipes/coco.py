@@ -48,11 +48,12 @@ class Data(CaptionData):
         }
         return {split: captioned_entries(file, root, IMAGE_SUFFIXES) for split, (file, root) in files.items() if file}
 
-    def unpaired(self, train: list[Entry]) -> list[Entry]:
+    def extras(self, train: list[Entry]) -> list[Entry]:
         sentences = read_lines(self.text) if self.text else []
         if self.text and not sentences:
             raise UserError(f"{self.text} is empty")
-        return with_borrowed_sentences(self._labelled(), sentences, train) + without_images(sentences, len(train) // 4)
+        labelled = with_borrowed_sentences(self._labelled(), sentences, train)
+        return super().extras(train) + labelled + without_images(sentences, len(train) // 4)
 
     def _labelled(self) -> list[Entry]:
         if not self.labels:

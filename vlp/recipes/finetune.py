@@ -68,9 +68,9 @@ class FinetuneData(DataConfig, ABC):
 
     def read(self, training: bool) -> Splits:
         entries = self.entries(training)
-        return arrange(entries, self.hold_out if training else None, self.unpaired) if entries else self.shapes()
+        return arrange(entries, self.hold_out if training else None, self.extras) if entries else self.shapes()
 
-    def unpaired(self, train: list[Entry]) -> list[Entry]:
+    def extras(self, train: list[Entry]) -> list[Entry]:
         """What is trained on beside the annotations."""
         return []
 

@@ -1,6 +1,6 @@
 train:
-  epochs: 3
-  learning_rate: 8.0e-5
+  epochs: 2
+  learning_rate: 4.0e-5
 decoding: # the reward has taught it when to stop
   beam_size: 3
   length_penalty: 1.0
