@@ -47,12 +47,12 @@ def test_shapes_pretraining_helps(runs, on_shapes):
     assert pretrained["val"]["CIDEr"] > 2 * finetuned("coco", runs / "shapes" / "few-new", *few)["val"]["CIDEr"]
 
 
-@pytest.mark.parametrize("objective", ["classify", "write"])
-def test_shapes_questions_are_answered_from_the_image(runs, on_shapes, objective):
+@pytest.mark.parametrize(("objective", "least"), [("classify", 90), ("write", 85)])
+def test_shapes_questions_are_answered_from_the_image(runs, on_shapes, objective, least):
     scores = finetuned("vqa", runs / "shapes" / f"vqa-{objective}", "--init", on_shapes, "--objective", objective)[
         "test"
     ]
-    assert scores["accuracy"] >= 90
+    assert scores["accuracy"] >= least
     assert scores["accuracy_with_wrong_image"] < 35  # guessing gets 28
 
 

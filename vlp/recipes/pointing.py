@@ -60,7 +60,7 @@ def _phrase_maps(model: Model, sample: Sample, method: Method | None) -> Iterato
             yield from zip(maps[:, 0].numpy(), (phrase.boxes for phrase in caption.phrases), strict=True)
 
 
-def _inside(x: np.ndarray | float, y: np.ndarray | float, boxes: Sequence[Box]) -> np.ndarray:
+def _inside(x: np.ndarray | float, y: np.ndarray | float, boxes: Sequence[Box]) -> np.ndarray | np.bool:
     inside = [(left <= x) & (x <= right) & (top <= y) & (y <= bottom) for left, top, right, bottom in boxes]
     return np.array(inside).any(axis=0)
 
