@@ -68,7 +68,7 @@ def test_a_quarter_of_the_captions_get_blanks_in_words_only():
     sentences = CaptionWriter(SPELLING, 40, bidirectional_share=0.25)([caption] * 2000, np.random.default_rng(0))
     blanked = [sentence for sentence in sentences if sentence.bidirectional]
     assert len(blanked) / 2000 == pytest.approx(0.25, abs=0.03)
-    for tokens, targets, _ in blanked:
+    for tokens, targets, *_ in blanked:
         assert [
             token if target == NO_TARGET else target for token, target in zip(tokens, targets, strict=True)
         ] == truth

@@ -116,13 +116,13 @@ def test_a_long_history_is_thinned_but_keeps_its_spike():
 
 
 def test_a_failed_write_leaves_the_old_report(tmp_path, monkeypatch):
-    def fill_the_disk(path, text, **_):
-        path.write_bytes(text[:20].encode())
+    def fill_the_disk(path, content):
+        path.write_text(content[:20].decode())
         raise OSError("No space left on device")
 
     old = Page(tmp_path).source
     assert [path.name for path in tmp_path.iterdir()] == ["report.html"]
-    monkeypatch.setattr(Path, "write_text", fill_the_disk)
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
         Page(tmp_path, title="A newer run")
     assert (tmp_path / "report.html").read_text(encoding="utf-8") == old

@@ -4,6 +4,7 @@ import numpy as np
 
 RANKS = (1, 5, 10)
 _ROWS_AT_ONCE = 512
+_TIE = 1e-5  # the same caption of two images differs by rounding, with the batch that it was in
 
 
 def recalls(images: np.ndarray, texts: np.ndarray, owners: np.ndarray) -> dict[str, float]:
@@ -23,5 +24,5 @@ def _wrong_ones_ahead(queries: np.ndarray, asked: np.ndarray, items: np.ndarray,
         rows = slice(first, first + _ROWS_AT_ONCE)
         scores, right = queries[rows] @ items.T, asked[rows, None] == given
         best = np.where(right, scores, -np.inf).max(axis=1, keepdims=True)
-        counts.append((~(scores < best) & ~right).sum(axis=1))
+        counts.append((~(scores < best - _TIE) & ~right).sum(axis=1))
     return np.concatenate(counts)
