@@ -25,7 +25,8 @@ from vlp.pretrained import Model
 from vlp.pretrained.captioning import Describer
 from vlp.pretrained.retrieval import embed_images, embed_texts
 from vlp.recipes.evaluation import Marked, Outcome, Sitting
-from vlp.recipes.finetune import FinetuneData, Lesson, WritingConfig, limit_words
+from vlp.recipes.finetune import Lesson, WritingConfig, limit_words
+from vlp.recipes.finetune_data import FinetuneData
 from vlp.recipes.recipe import word_objective
 from vlp.recipes.topics import topic_table
 from vlp.settings import at_least

@@ -25,7 +25,8 @@ from vlp.objectives.events import EventPrediction
 from vlp.pretrained import Model, paragraph
 from vlp.pretrained.events import Narrator, Video
 from vlp.recipes.evaluation import Marked, Outcome, Sitting
-from vlp.recipes.finetune import Fill, FinetuneData, Lesson, Recipe, WritingConfig, limit_words
+from vlp.recipes.finetune import Fill, Lesson, Recipe, WritingConfig, limit_words
+from vlp.recipes.finetune_data import FinetuneData
 from vlp.report import Timeline
 from vlp.settings import at_least, free
 

@@ -2,23 +2,20 @@
 
 import logging
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from vlp.data.entries import Entry
 from vlp.data.features import Features, Widths
 from vlp.data.loader import Writer
 from vlp.data.media import present
 from vlp.data.samples import Split
 from vlp.data.source import Sample, Source
-from vlp.data.splits import Splits, arrange, identity
+from vlp.data.splits import Splits
 from vlp.data.viewer import Viewer
 from vlp.errors import BadSample
 from vlp.objectives.objective import Objective
@@ -28,10 +25,11 @@ from vlp.pretrained.store import DTYPES
 from vlp.recipes.calibration import calibrate
 from vlp.recipes.evaluation import Examiner, Outcome, Sitting
 from vlp.recipes.feature_cache import FeatureCache
-from vlp.recipes.recipe import DataConfig, RecipeConfig, begin, share_of, starting_model, training_loader
+from vlp.recipes.finetune_data import FinetuneData
+from vlp.recipes.recipe import RecipeConfig, begin, share_of, starting_model, training_loader
 from vlp.recipes.results import scores_of, write_results
 from vlp.recipes.summary import write_summary
-from vlp.settings import at_least, free, within
+from vlp.settings import within
 from vlp.system import cache_folder
 from vlp.train.accelerate_engine import AccelerateEngine
 from vlp.train.loop import Task, fit
@@ -39,61 +37,6 @@ from vlp.train.run import open_run
 from vlp.train.world import World
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class FinetuneData(DataConfig, ABC):
-    """The data.
-
-    Args:
-        annotations: The file, or folder, that says what is in each image. Its own splits are used if it has any.
-        val_annotations: Separate validation data.
-        test_annotations: Separate test data.
-        hold_out: With no validation data, this share of the training images is used for it.
-        cache: Where a frozen tower's features are kept. By default in ~/.cache/vlp.
-        cache_gb: The most that may be there. Features that do not fit are computed at every step.
-    """
-
-    annotations: Path | None = free(None)
-    val_annotations: Path | None = free(None)
-    test_annotations: Path | None = free(None)
-    hold_out: float = 0.1
-    cache: Path | None = free(None)
-    cache_gb: float = free(30.0)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        within(0, 0.9, "--data.", self, "hold_out")
-        at_least(0, "--data.", self, "cache_gb")
-
-    @property
-    def named(self) -> object | None:
-        """The data that the user named, or None for the built-in shapes."""
-        return self.annotations
-
-    @property
-    def annotation_files(self) -> dict[Split, Path]:
-        files: dict[Split, Path | None] = {
-            "train": self.annotations,
-            "val": self.val_annotations,
-            "test": self.test_annotations,
-        }
-        return {split: file for split, file in files.items() if file}
-
-    def read(self, training: bool) -> Splits:
-        entries = self.entries(training)
-        return arrange(entries, self.hold_out if training else None, self.extras) if entries else self.shapes()
-
-    def extras(self, train: list[Entry]) -> list[Entry]:
-        """What is trained on beside the annotations."""
-        return []
-
-    @abstractmethod
-    def entries(self, training: bool) -> dict[Split, list[Entry]]:
-        """What the flags name, by the split that each flag is for."""
-
-    @abstractmethod
-    def shapes(self) -> Splits: ...
 
 
 @dataclass(kw_only=True)
@@ -148,7 +91,7 @@ class Recipe:
 def finetune(recipe: Recipe, config: FinetuneConfig) -> None:
     world, facts = begin(config, config.data.named, "--data.annotations")
     splits = config.data.read(training=True)
-    data = {"--data.annotations": identity(splits) if config.data.named else "the built-in shapes"}
+    data = config.data.identity(splits)
     with open_run(config.output, config, data, world) as run:
         if run.finished:
             return

@@ -29,7 +29,8 @@ from vlp.pretrained import Caption, Model
 from vlp.pretrained.captioning import Describer
 from vlp.pretrained.grounding import Canvas, Grounder, words_of
 from vlp.recipes.evaluation import Marked, Outcome, Sitting
-from vlp.recipes.finetune import FinetuneData, Lesson, Recipe, WritingConfig, limit_words
+from vlp.recipes.finetune import Lesson, Recipe, WritingConfig, limit_words
+from vlp.recipes.finetune_data import FinetuneData
 from vlp.report import Outline
 from vlp.search.marking import Placed, Wanted
 from vlp.settings import at_least, free

@@ -11,6 +11,7 @@ import torch
 from vlp.data.features import Widths
 from vlp.data.loader import Loader, Share, Writer
 from vlp.data.redact import redacted
+from vlp.data.rules import CURRENT_RULES
 from vlp.data.source import Source
 from vlp.errors import UserError
 from vlp.models.build import adapted, new_network
@@ -36,10 +37,12 @@ class DataConfig:
     Args:
         workers: Loader processes for each rank. By default none on a CPU, and up to 8 for a GPU.
         scenes: How many of the built-in shapes to train on, where no data is named.
+        rules: The version of the rules that choose samples and splits. A resumed run keeps the one that it began with.
     """
 
     workers: int | None = free(None)
     scenes: int = 4000
+    rules: int = CURRENT_RULES
 
     def __post_init__(self) -> None:
         at_least(0, "--data.", self, "workers")

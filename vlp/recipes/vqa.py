@@ -24,7 +24,8 @@ from vlp.objectives.words import WordPrediction
 from vlp.pretrained import Model
 from vlp.pretrained.answering import MAX_QUESTIONS_AT_ONCE, answer_batch
 from vlp.recipes.evaluation import Marked, Outcome, Sitting
-from vlp.recipes.finetune import FinetuneConfig, FinetuneData, Lesson, Recipe, limit_words
+from vlp.recipes.finetune import FinetuneConfig, Lesson, Recipe, limit_words
+from vlp.recipes.finetune_data import FinetuneData
 from vlp.settings import at_least, free
 
 log = logging.getLogger(__name__)
