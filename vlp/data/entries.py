@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vlp.data.features import Features, RegionTable, with_flow
-from vlp.data.files import FEATURE_SUFFIXES, Folder, coco_number, walk
+from vlp.data.files import FEATURE_SUFFIXES, Folder, coco_number, suffixes_under, walk
 from vlp.data.media import Deferred, Media, by_suffix, present
+from vlp.data.rules import CURRENT_RULES
 from vlp.data.samples import Split
 from vlp.data.shard import Shard
 from vlp.data.shard_list import list_shards
@@ -29,10 +30,13 @@ class Entry(NamedTuple):
 
 
 def located(
-    records: Iterable[tuple[Any, str, tuple[Any, ...], Split | None]], root: Path, suffixes: Iterable[str]
+    records: Iterable[tuple[Any, str, tuple[Any, ...], Split | None]],
+    root: Path,
+    suffixes: Iterable[str],
+    rules: int = CURRENT_RULES,
 ) -> list[Entry]:
     """Find the media of each (id, file, texts, split) in a folder of media or of features, or in a table of regions."""
-    find = _finder(root, frozenset(suffixes))
+    find = _finder(root, suffixes_under(rules, suffixes), rules)
     entries = []
     for key, file, texts, split in records:
         try:
@@ -43,7 +47,7 @@ def located(
     return entries
 
 
-def with_flow_from(root: Path, entries: list[Entry]) -> list[Entry]:
+def with_flow_from(root: Path, entries: list[Entry], rules: int = CURRENT_RULES) -> list[Entry]:
     """Each clip's stored features, with those of the same name in `root` beside them."""
 
     def both(first: Media, second: Media) -> Features:
@@ -58,7 +62,7 @@ def with_flow_from(root: Path, entries: list[Entry]) -> list[Entry]:
             sample=one.sample._replace(media=Deferred(partial(both, one.sample.media, flow.sample.media))),
             missing=one.missing or flow.missing,
         )
-        for one, flow in zip(entries, located(records, root, ()), strict=True)
+        for one, flow in zip(entries, located(records, root, (), rules), strict=True)
     ]
 
 
@@ -78,13 +82,13 @@ def in_shards(pattern: str) -> list[Entry]:
     return entries
 
 
-def _finder(root: Path, suffixes: frozenset[str]) -> Callable[[Any, str], tuple[Media, Path | None]]:
+def _finder(root: Path, suffixes: frozenset[str], rules: int) -> Callable[[Any, str], tuple[Media, Path | None]]:
     if not root.exists():
         raise UserError(f"{root} does not exist")
     if root.is_file():
         return partial(_in_table, RegionTable(root))
     holds_features = next(walk([root], suffixes), None) is None
-    folder = Folder(root, FEATURE_SUFFIXES if holds_features else suffixes)
+    folder = Folder(root, FEATURE_SUFFIXES if holds_features else suffixes, rules)
 
     def find(key: Any, file: str) -> tuple[Media, Path]:
         try:

@@ -9,11 +9,13 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
+from vlp.data.rules import CURRENT_RULES, FIRST_RULES
 from vlp.errors import BadSample, some
 
 log = logging.getLogger(__name__)
 
-IMAGE_SUFFIXES = frozenset(
+HEIF_SUFFIXES = frozenset({".heic", ".heif", ".hif"})
+IMAGE_SUFFIXES = HEIF_SUFFIXES | frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".tif", ".tiff", ".bmp", ".avif", ".ppm"}
 )
 VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".avi", ".webm", ".mkv", ".mov", ".mpg", ".mpeg"})
@@ -21,6 +23,11 @@ MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 FEATURE_SUFFIXES = frozenset({".npy", ".npz"})
 
 _COCO_STEM = re.compile(r"(?:coco_[a-z]+\d{4}_)?(\d{12})")
+
+
+def suffixes_under(rules: int, suffixes: Iterable[str]) -> frozenset[str]:
+    """Return those of `suffixes` that a run with these rules reads. The first rules know no HEIF files."""
+    return frozenset(suffixes) - HEIF_SUFFIXES if rules == FIRST_RULES else frozenset(suffixes)
 
 
 def suffix_of(name: str) -> str:
@@ -84,9 +91,10 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 class Folder:
     """The files under `root`, by the names that annotations give them."""
 
-    def __init__(self, root: Path, suffixes: Collection[str]) -> None:
+    def __init__(self, root: Path, suffixes: Collection[str], rules: int = CURRENT_RULES) -> None:
         self.root = root
-        self.suffixes = frozenset(suffixes)
+        self.suffixes = suffixes_under(rules, suffixes)
+        self.rules = rules
 
     def find(self, file: str) -> Path:
         """The one file that `file` means. The folder is listed once, when a name first fails as it is written."""

@@ -11,20 +11,21 @@ from vlp.data.annotations.video_entities import GroundedSegment, read_video_enti
 from vlp.data.entries import Entry, located
 from vlp.data.files import VIDEO_SUFFIXES
 from vlp.data.media import Clip, Segment, size_of
+from vlp.data.rules import CURRENT_RULES
 from vlp.data.samples import Grounded, Story
 from vlp.data.source import Sample
 from vlp.errors import BadSample, UserError
 from vlp.system import in_parallel
 
 
-def story_entries(annotations: Path, root: Path | None) -> list[Entry]:
+def story_entries(annotations: Path, root: Path | None, rules: int = CURRENT_RULES) -> list[Entry]:
     """Each video with a `Story` for each annotator. `annotations` is a file, or a pattern for each annotator's."""
     files = [annotations] if annotations.exists() else sorted(map(Path, glob.glob(str(annotations))))  # noqa: PTH207
     annotated: dict[str, list[Annotated]] = defaultdict(list)
     for file in files or [annotations]:
         for name, one in read_events(file).items():
             annotated[name].append(one)
-    videos, stories = _videos(annotated, root or annotations.parent), {}
+    videos, stories = _videos(annotated, root or annotations.parent, rules), {}
     for name, entry in videos.items():
         media = entry.sample.media
         if not (duration := media.duration if isinstance(media, Clip) else annotated[name][0].duration):
@@ -36,12 +37,12 @@ def story_entries(annotations: Path, root: Path | None) -> list[Entry]:
     ]
 
 
-def segment_entries(annotations: Path, root: Path) -> list[Entry]:
+def segment_entries(annotations: Path, root: Path, rules: int = CURRENT_RULES) -> list[Entry]:
     """Each segment of ActivityNet-Entities as a clip. It has its video's name, so that videos are held out whole."""
     by_video = defaultdict(list)
     for segment in read_video_entities(annotations):
         by_video[segment.video].append(segment)
-    videos, late = _videos(by_video, root), []
+    videos, late = _videos(by_video, root, rules), []
 
     def clips(name: str) -> Iterator[Entry]:
         if not isinstance(video := videos[name].sample.media, Clip):
@@ -72,10 +73,10 @@ def _in_shares(segment: GroundedSegment, aspect: float) -> Grounded:
     return segment.caption._replace(phrases=tuple(phrases))
 
 
-def _videos(names: Collection[str], root: Path) -> dict[str, Entry]:
+def _videos(names: Collection[str], root: Path, rules: int) -> dict[str, Entry]:
     """Those that are there and can be opened. ActivityNet's files may or may not have its ids' `v_`."""
     spellings = [(name, file, (), None) for name in names for file in dict.fromkeys((name.removeprefix("v_"), name))]
-    found = {entry.sample.key: entry for entry in located(spellings, root, VIDEO_SUFFIXES) if not entry.missing}
+    found = {entry.sample.key: entry for entry in located(spellings, root, VIDEO_SUFFIXES, rules) if not entry.missing}
     report_skipped(root, "videos that are missing", [name for name in names if name not in found])
     durations = in_parallel(lambda entry: getattr(entry.sample.media, "duration", None), found.values())
     faults = {name: one for name, one in zip(found, durations, strict=True) if isinstance(one, BadSample)}
