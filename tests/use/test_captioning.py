@@ -72,7 +72,12 @@ def test_a_folder_as_people_have_it(vlp_command, model, saved_model, tmp_path, c
     ]
     expected = zip(good, model.caption(IMAGES[:3]), strict=True)
     assert lines == [
-        {"file": str(path), "caption": one.text, "confidence": pytest.approx(one.confidence, abs=1e-5)}
+        {
+            "file": str(path),
+            "caption": one.text,
+            "confidence": pytest.approx(one.confidence, abs=1e-5),
+            "truncated": one.truncated,
+        }
         for path, one in expected
     ]
 

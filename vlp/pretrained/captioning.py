@@ -25,9 +25,10 @@ class Caption(NamedTuple):
     text: str
     confidence: float  # the geometric mean of its tokens' probabilities
     regions: Sequence[Region] = ()  # where grounding was asked for
+    truncated: bool = False  # whether it ran into the length limit
 
     def as_record(self, grounded: bool = False) -> dict[str, Any]:
-        record = {"caption": self.text, "confidence": round(self.confidence, 6)}
+        record = {"caption": self.text, "confidence": round(self.confidence, 6), "truncated": self.truncated}
         return record | {"phrases": [region.as_record() for region in self.regions]} if grounded else record
 
 
@@ -97,7 +98,7 @@ class Describer:
         texts = [most_different(own, count) for own in found]
         regions = self._grounder.phrases(visual, texts) if self._grounder else [[()] * len(own) for own in texts]
         return [
-            [Caption(text, own[text].confidence, boxes) for text, boxes in zip(*pair, strict=True)]
+            [Caption(text, own[text].confidence, boxes, not own[text].ended) for text, boxes in zip(*pair, strict=True)]
             for own, *pair in zip(found, texts, regions, strict=True)
         ]
 

@@ -73,6 +73,11 @@ class Model:
         return Vocabulary(specials.start, specials.end, self.tokenizer.unwritable(size))
 
     @property
+    def max_tokens(self) -> int:
+        """The most tokens of a text that this model learns from or embeds."""
+        return self.network.blueprint.config.max_tokens
+
+    @property
     def question_writer(self) -> QuestionWriter:
         return QuestionWriter(self.tokenizer, self.network.blueprint.config.max_tokens, written=not self.answers)
 

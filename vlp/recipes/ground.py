@@ -156,7 +156,8 @@ def _written(
     if visual.times is None:
         return [[Named(noun_of(one.phrase.split()), one.box) for one in caption.regions] for caption in captions]
     asked = []
-    for (text, _, regions), own in zip(captions, truths, strict=True):
+    for caption, own in zip(captions, truths, strict=True):
+        text, regions = caption.text, caption.regions
         times = {noun_of(one.words[: phrase.stop]): phrase.time for one in own for phrase in reversed(one.phrases)}
         words, spans = [word[0] for word in words_of(text)], (one.span or (0, 0) for one in regions)
         places = ((len(words_of(text[:start])), len(words_of(text[:stop]))) for start, stop in spans)
