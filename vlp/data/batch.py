@@ -109,6 +109,7 @@ class Batch:
     targets: int
     unknown_tokens: int
     excerpts: Excerpts | None = None
+    truncated_tokens: int = 0
 
     def to(self, device: torch.device) -> "Batch":
         return self._mapped(lambda tensor: tensor.to(device, non_blocking=True))

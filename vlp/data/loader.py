@@ -132,6 +132,7 @@ class Loader(Dataset):
             tokens=sum(len(one.tokens) for one in sentences),
             targets=sum(len(one.targets) - one.targets.count(NO_TARGET) for one in sentences),
             unknown_tokens=sum(one.tokens.count(self.unknown_token) for one in sentences),
+            truncated_tokens=sum(sentence.truncated_tokens for sentence in sentences),
         )
 
     def _item(self, epoch: int, place: int, random: np.random.Generator) -> _Item:

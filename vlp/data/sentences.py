@@ -23,6 +23,7 @@ class Sentence(NamedTuple):
     bidirectional: bool = False
     weights: list[float] | None = None  # of each token's target; None is 1
     frames: tuple[int, ...] = ()  # of its clip, where it is about only some
+    truncated_tokens: int = 0  # how many were cut off to fit a length limit
 
 
 def left_to_right(start: int, targets: list[int]) -> Sentence:

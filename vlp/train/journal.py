@@ -59,6 +59,8 @@ class Journal:
         headline = f"loss {figures['loss']:.4f}, {figures['samples_per_second']:,.0f} pairs/s"
         if unknown := figures["unknown_token_share"]:
             headline += f", {unknown:.2%} unknown tokens"
+        if truncated := figures["truncated_share"]:
+            headline += f", {truncated:.2%} of tokens truncated"
         self._bar.set_postfix_str(headline, refresh=False)
         validation = "".join(f", {name} {value:.4g}" for name, value in figures.items() if name.startswith("val_"))
         now = time.monotonic()

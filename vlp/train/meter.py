@@ -46,4 +46,5 @@ class Meter:
             "seconds": seconds,
             "save_seconds": totals["saving"],
             "unknown_token_share": totals["unknown_tokens"] / max(1, totals["tokens"]),
+            "truncated_share": totals["truncated_tokens"] / max(1, totals["tokens"] + totals["truncated_tokens"]),
         }
