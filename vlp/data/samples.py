@@ -1,6 +1,6 @@
 """What the annotation readers give: images or clips, and the text that people wrote about them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 Split = Literal["train", "val", "test"]
@@ -28,6 +28,7 @@ class Question:
     answer_type: str | None = None  # VQA's "yes/no", "number" or "other"
     question_type: str | None = None  # VQA's opening words, such as "how many"
     split: Split | None = None  # None where the source has no splits
+    blanks: int = field(default=0, repr=False)  # the people who gave no answer; a run's digest of its data omits them
 
 
 class Phrase(NamedTuple):

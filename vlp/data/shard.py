@@ -12,8 +12,10 @@ from vlp.data.contents import CLIP, FEATURES, IMAGE, JSON, REPEAT, TEXT, Content
 from vlp.data.features import read_features
 from vlp.data.media import Deferred, Present, VideoFile
 from vlp.data.remote import Remote
+from vlp.data.rules import CURRENT_RULES, FIRST_RULES
 from vlp.data.source import Sample
 from vlp.data.spool import SharedFile
+from vlp.data.text import split_lines
 from vlp.errors import BadSample
 
 MAX_MEMBER_BYTES = 1 << 30
@@ -27,8 +29,8 @@ class Shard:
     All readers on a node share one walk of the headers, and one copy of a remote shard.
     """
 
-    def __init__(self, location: Location) -> None:
-        self.location = location
+    def __init__(self, location: Location, rules: int = CURRENT_RULES) -> None:
+        self.location, self._rules = location, rules
         if isinstance(location, Remote):
             self._file: SharedFile | BinaryIO = SharedFile(location.address, location.download)
         else:
@@ -51,7 +53,7 @@ class Shard:
         return f"{self.location}:{self._contents.keys[number].replace(REPEAT, b'#').decode(errors='replace')}"
 
     def captions(self, number: int) -> tuple[str, ...]:
-        return _captions(self._member(number, TEXT), self._member(number, JSON))
+        return _captions(self._member(number, TEXT), self._member(number, JSON), self._rules)
 
     def read(self, number: int) -> Sample:
         if number >= len(self):
@@ -78,7 +80,7 @@ class Shard:
         return os.pread(self._file.fileno(), size, offset) if size else b""
 
 
-def _captions(text_member: bytes, json_member: bytes) -> tuple[str, ...]:
+def _captions(text_member: bytes, json_member: bytes, rules: int) -> tuple[str, ...]:
     """A list in the `.json` comes first, then the `.txt` with a caption a line, then one caption in the `.json`."""
     try:
         text = text_member.decode("utf-8-sig")
@@ -89,7 +91,7 @@ def _captions(text_member: bytes, json_member: bytes) -> tuple[str, ...]:
         return tuple(caption for caption in listed if isinstance(caption, str))
     if isinstance(listed, str) and text.strip() in ("", listed.strip()):  # one caption, even with a line break in it
         return (listed,)
-    return tuple(text.splitlines())
+    return tuple(text.splitlines() if rules == FIRST_RULES else split_lines(text))
 
 
 def _listed_captions(json_member: bytes) -> object:

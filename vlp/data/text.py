@@ -1,5 +1,6 @@
 """Tidying captions on the way in, and making tokens readable on the way out."""
 
+import io
 import re
 from collections.abc import Callable, Collection, Iterable
 
@@ -26,6 +27,11 @@ _JOINS = [
 def clean(caption: str) -> str:
     """One line, without Conceptual Captions' placeholders or the spaces that tokenising left (`a dog .`)."""
     return _LOOSE_MARK.sub("", " ".join(_PLACEHOLDER.sub("person", caption).split()))
+
+
+def split_lines(text: str) -> list[str]:
+    """Split at line feeds and carriage returns alone. `str.splitlines` also cuts a caption at U+2028 and its kind."""
+    return [line.removesuffix("\n") for line in io.StringIO(text, newline=None)]
 
 
 def rejoin(words: str) -> str:

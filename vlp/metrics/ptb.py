@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from vlp.metrics.ptb_rules import FUSED, RULES
+from vlp.metrics.unspaced import has_unspaced_script, split_characters
 
 # The benchmark lists brackets too, but in capitals, and looks for them after lower-casing. So they stay.
 PUNCTUATION = frozenset({"", "'", "''", "`", "``", ".", "?", "!", ",", ":", ";", "-", "--", "..."})
@@ -14,7 +15,16 @@ _CROSSES_A_SPACE = re.compile(r"[\d.)<](?:\s+[\d.A-Z]|(?<=<)|(?<=[A-Z]\.)\s*$)")
 
 
 def tokenize(caption: str) -> str:
-    """The caption's tokens with single spaces between them. One that holds a space ("1 1/2") has a no-break one."""
+    """Return the caption's tokens with single spaces between them. One that holds a space has a no-break one.
+
+    In a script that is written without spaces, such as Chinese or Thai, each character is a token.
+    """
+    if has_unspaced_script(caption):
+        return " ".join(split_characters(caption, lambda text: _spaced_tokens(text).split(" ")))
+    return _spaced_tokens(caption)
+
+
+def _spaced_tokens(caption: str) -> str:
     if _CROSSES_A_SPACE.search(caption):
         return _tokens(" ".join(caption.splitlines()) + "\n")
     return " ".join(filter(None, map(_word_tokens, caption.split())))

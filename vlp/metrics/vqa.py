@@ -12,9 +12,8 @@ from vlp.errors import UserError, some
 
 Id = TypeVar("Id", bound=Hashable)
 
-ANNOTATORS = 10
-# The mean of min(1, matches / 3) over the ten ways to leave one annotator out, for 0, 1, 2, 3, and 4 or more matches.
-CREDIT = (0.0, 0.3, 0.6, 0.9, 1.0)
+ENOUGH_PEOPLE = 3  # an answer is wholly right if so many gave it
+LONGEST_LIST = 7  # more answers than this are a poll even if no two are the same
 
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
 _ARTICLES = frozenset({"a", "an", "the"})
@@ -39,7 +38,7 @@ _RESPELLED = {"somebody'd": "somebodyd"} | {
 
 
 class Truth(Protocol):
-    """What people answered to one question."""
+    """What people answered to one question. It may also have `blanks`, the number of people who gave no answer."""
 
     @property
     def answers(self) -> Sequence[str]: ...
@@ -65,7 +64,10 @@ def score_answers(predictions: Mapping[Id, str], truths: Mapping[Id, Truth]) -> 
         raise UserError("there are no answers to score")
     if unmatched := [id_ for id_ in predictions if id_ not in truths or not truths[id_].answers]:
         raise UserError(f"there are no true answers for {some(unmatched)}; score only questions that have some")
-    scores = {id_: 100 * _accuracy(answer, truths[id_].answers) for id_, answer in predictions.items()}
+    scores = {
+        id_: 100 * _accuracy(answer, truths[id_].answers, getattr(truths[id_], "blanks", 0))
+        for id_, answer in predictions.items()
+    }
     return VqaScores(
         accuracy=fmean(scores.values()),
         by_answer_type=_group_means((truths[id_].answer_type, score) for id_, score in scores.items()),
@@ -74,9 +76,9 @@ def score_answers(predictions: Mapping[Id, str], truths: Mapping[Id, Truth]) -> 
     )
 
 
-def soft_scores(answers: Sequence[str]) -> dict[str, float]:
+def soft_scores(answers: Sequence[str], blanks: int = 0) -> dict[str, float]:
     """What each distinct one of `answers`, spelled as given, would score as the prediction: from 0 to 1."""
-    return {answer: _accuracy(answer, answers) for answer in dict.fromkeys(answers)}
+    return {answer: _accuracy(answer, answers, blanks) for answer in dict.fromkeys(answers)}
 
 
 @lru_cache(maxsize=1 << 17)
@@ -86,13 +88,22 @@ def normalize_answer(text: str) -> str:
     return " ".join(_RESPELLED.get(word, word) for word in words if word not in _ARTICLES)
 
 
-def _accuracy(prediction: str, answers: Sequence[str]) -> float:
-    if len(answers) != ANNOTATORS:  # no poll, but a list of right answers
+def _accuracy(prediction: str, answers: Sequence[str], blanks: int) -> float:
+    """Return the mean of min(1, matches / 3) over the ways to leave out one person. `blanks` people gave no answer."""
+    distinct = len(set(map(_trimmed, answers)))
+    if not blanks and _lists_right_answers(len(answers), distinct):
         return float(_normal_but_not_empty(prediction) in map(_normal_but_not_empty, answers))
-    unanimous = len(set(map(_trimmed, answers))) == 1
+    unanimous = distinct == 1 and not blanks
     spell = _trimmed if unanimous else normalize_answer  # officially, "Yes" is wrong where all ten said "yes"
-    matches = list(map(spell, answers)).count(spell(prediction))
-    return CREDIT[min(matches, len(CREDIT) - 1)]
+    people, matches = len(answers) + blanks, list(map(spell, answers)).count(spell(prediction))
+    without_a_match = matches * min(matches - 1, ENOUGH_PEOPLE)
+    without_another = (people - matches) * min(matches, ENOUGH_PEOPLE)
+    return (without_a_match + without_another) / (ENOUGH_PEOPLE * people)
+
+
+def _lists_right_answers(count: int, distinct: int) -> bool:
+    """Tell a list of right answers from a poll: it is too short for any answer to score 100, or has no repeats."""
+    return count <= ENOUGH_PEOPLE or distinct == count <= LONGEST_LIST
 
 
 def _trimmed(text: str) -> str:

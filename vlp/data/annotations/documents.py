@@ -5,14 +5,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from vlp.data.annotations.fields import as_file, as_id, as_split, as_texts, with_style
+from vlp.data.annotations.fields import DISCARDING_FIELDS, as_file, as_id, as_split, as_texts, is_true, with_style
 from vlp.data.annotations.source import expecting, report_skipped
+from vlp.data.rules import FIRST_RULES
 from vlp.data.samples import Captioned
 
 Record = dict[str, Any]
 
 
-def read_benchmark(path: Path, document: Any) -> list[Captioned] | None:
+def read_benchmark(path: Path, document: Any, rules: int) -> list[Captioned] | None:
     """The samples of a document in one of the three layouts, else None."""
     match document:
         case {"videos": list()}:
@@ -23,14 +24,30 @@ def read_benchmark(path: Path, document: Any) -> list[Captioned] | None:
                 return [_karpathy(path, image) for image in document["images"]]
         case {"images": list()} | {"annotations": list()}:
             with expecting("a COCO captions file", path):
-                return _coco(path, document)
+                return _coco(path, document, rules)
     return None
 
 
-def _coco(path: Path, document: Record) -> list[Captioned]:
-    captions = _captions_by("image_id", document.get("annotations", ()), path)
-    images = document.get("images") or [{"id": id} for id in captions]  # references for scoring may list no images
+def _coco(path: Path, document: Record, rules: int) -> list[Captioned]:
+    annotations = document.get("annotations", ())
+    captions = _captions_by("image_id", annotations if rules == FIRST_RULES else _accepted(annotations, path), path)
+    # References for scoring may list no images.
+    images = document.get("images") or [
+        {"id": id} for id in dict.fromkeys(as_id(row["image_id"]) for row in annotations)
+    ]
     return _join(path, [(image["id"], image.get("file_name"), image.get("split")) for image in images], captions)
+
+
+def _accepted(annotations: Iterable[Record], path: Path) -> list[Record]:
+    """Return the annotations without those that VizWiz marks as rejected or precanned."""
+    accepted, discarded = [], []
+    for record in annotations:
+        if any(is_true(record[name]) for name in DISCARDING_FIELDS if name in record):
+            discarded.append(f"image_id {record['image_id']}")
+        else:
+            accepted.append(record)
+    report_skipped(path, "rejected or precanned captions", discarded)
+    return accepted
 
 
 def _msrvtt(path: Path, document: Record) -> list[Captioned]:

@@ -8,14 +8,18 @@ from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from xml.etree import ElementTree
 
+from vlp.data.rules import CURRENT_RULES, FIRST_RULES
 from vlp.data.samples import Box, Grounded, Phrase
+from vlp.data.text import split_lines
 from vlp.errors import UserError, some
 
 _PHRASE = re.compile(r"\[/EN#(\d+)\S* ([^\]]*)\]")
 _MAX_FILE_BYTES = 10**7
 
 
-def read_entities(path: Path, wanted: Collection[str] | None = None) -> dict[str, tuple[Grounded, ...]]:
+def read_entities(
+    path: Path, wanted: Collection[str] | None = None, rules: int = CURRENT_RULES
+) -> dict[str, tuple[Grounded, ...]]:
     """Each image's captions, by its bare name, from a folder or archive of `Sentences/` and `Annotations/`."""
     files: dict[str, dict[str, bytes]] = {".txt": {}, ".xml": {}}
     for name, content in _files(path, wanted):
@@ -25,7 +29,7 @@ def read_entities(path: Path, wanted: Collection[str] | None = None) -> dict[str
         raise UserError(f"{path} has no Sentences/ and Annotations/ of Flickr30k Entities")
     if missing := [name for name in names if name not in sentences or name not in boxes]:
         raise UserError(f"{path} lacks the sentences or the boxes of {some(missing)}")
-    return {name: _captions(sentences[name], boxes[name], f"{path}: {name}") for name in names}
+    return {name: _captions(sentences[name], boxes[name], f"{path}: {name}", rules) for name in names}
 
 
 def _files(path: Path, wanted: Collection[str] | None) -> Iterator[tuple[PurePosixPath, bytes]]:
@@ -53,10 +57,12 @@ def _files(path: Path, wanted: Collection[str] | None) -> Iterator[tuple[PurePos
         raise UserError(f"{path} is not a whole tar or zip archive, nor a folder") from None
 
 
-def _captions(sentences: bytes, annotation: bytes, where: str) -> tuple[Grounded, ...]:
+def _captions(sentences: bytes, annotation: bytes, where: str, rules: int) -> tuple[Grounded, ...]:
     try:
         boxes = _boxes(ElementTree.fromstring(annotation))
-        return tuple(_grounded(line, boxes) for line in sentences.decode("utf-8-sig").splitlines() if line.strip())
+        text = sentences.decode("utf-8-sig")
+        lines = text.splitlines() if rules == FIRST_RULES else split_lines(text)
+        return tuple(_grounded(line, boxes) for line in lines if line.strip())
     except (ElementTree.ParseError, ValueError, ZeroDivisionError) as error:
         raise UserError(f"{where}: its sentences or boxes are damaged ({error})") from None
 

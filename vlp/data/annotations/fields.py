@@ -21,6 +21,7 @@ _STYLE_NAMES: dict[str, str | None] = {
     **dict.fromkeys(("1", "1.0"), "positive"),  # as SentiCap has them
     **dict.fromkeys(("0", "0.0"), "negative"),
 }
+DISCARDING_FIELDS = ("is_precanned", "is_rejected")  # VizWiz's own code drops a caption that has either
 _WHOLE_NUMBER = re.compile(r"(0|[1-9][0-9]{0,19})(\.0)?")
 _LIST_AS_TEXT = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
 
@@ -45,6 +46,11 @@ def as_split(value: Any, where: object) -> Split | None:
     if name and name not in SPLITS:
         raise UserError(f"{where}: unknown split {value!r}; write train, val or test")
     return SPLITS.get(name)
+
+
+def is_true(value: Any) -> bool:
+    """Return whether a field says yes, as JSON, pandas or a spreadsheet writes that."""
+    return bool(value) and str(value).lower() in ("true", "1", "1.0", "yes")
 
 
 def as_texts(value: Any) -> tuple[str, ...]:

@@ -6,10 +6,11 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
+from vlp.data.annotations.columns import FILE_COLUMNS
 from vlp.data.annotations.delimited import DELIMITERS, split_rows
 from vlp.data.annotations.fields import SPLITS
 from vlp.data.annotations.source import files_named, read_lines, report_skipped
-from vlp.data.annotations.table import FILE_COLUMNS, Table, fit_rows, is_media, names_column
+from vlp.data.annotations.table import Table, fit_rows, is_media, names_column
 from vlp.data.files import fold, stem_of
 from vlp.data.samples import Captioned, Split
 from vlp.errors import UserError

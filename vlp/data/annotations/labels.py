@@ -5,10 +5,12 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vlp.data.annotations.columns import USUAL_COLUMNS
 from vlp.data.annotations.fields import as_file, as_id
 from vlp.data.annotations.source import expecting, is_json, parse_json, read_annotations, without_garbage_collection
 from vlp.data.annotations.table import Table, headed_table, json_table
 from vlp.data.files import IMAGE_SUFFIXES, walk
+from vlp.data.rules import CURRENT_RULES
 from vlp.errors import UserError
 
 _COLUMNS = ("label", "labels", "class", "classes", "category", "object", "objects", "tag", "tags")
@@ -21,8 +23,8 @@ class Labelled(NamedTuple):
 
 
 @without_garbage_collection()
-def read_labels(path: Path) -> list[Labelled]:
-    found = _in_folders(path) if path.is_dir() else _in_file(path, read_annotations(path))
+def read_labels(path: Path, rules: int = CURRENT_RULES) -> list[Labelled]:
+    found = _in_folders(path) if path.is_dir() else _in_file(path, read_annotations(path), rules)
     if not any(found.values()):
         raise UserError(f"{path} labels no images; give a table of file and label, or a folder for each label")
     return [Labelled(*image, tuple(sorted(set(map(_plain, labels)) - {""}))) for image, labels in found.items()]
@@ -36,16 +38,16 @@ def _in_folders(root: Path) -> Found:
     return {(file.as_posix(), file.as_posix()): [file.parts[0]] for file in files if len(file.parts) > 1}
 
 
-def _in_file(path: Path, text: str) -> Found:
+def _in_file(path: Path, text: str, rules: int) -> Found:
     if not is_json(path, text):
         if table := headed_table(path, text.split("\n"), _COLUMNS):
-            return _in_table(table)
+            return _in_table(table, rules)
         raise UserError(f"{path}: found no file and label columns; begin with a header such as file,label")
     document = parse_json(path, text, lambda record: record | {"segmentation": None} if "bbox" in record else record)
     if isinstance(document, dict) and "annotations" in document:
         with expecting("a COCO instances file", path):
             return _in_instances(document)
-    return _in_table(json_table(path, document))
+    return _in_table(json_table(path, document), rules)
 
 
 def _in_instances(document: dict[str, Any]) -> Found:
@@ -55,11 +57,11 @@ def _in_instances(document: dict[str, Any]) -> Found:
     return {(as_id(one["id"]), as_file(one["file_name"])): labels[as_id(one["id"])] for one in document["images"]}
 
 
-def _in_table(table: Table) -> Found:
+def _in_table(table: Table, rules: int) -> Found:
     columns = table.require("label", _COLUMNS)
     found: Found = defaultdict(list)
     with expecting("a table of files and labels", table.path):
-        for row in table.rows():
+        for row in table.rows(USUAL_COLUMNS, rules):
             found[as_id(row.file), row.file] += [one for cell in row.texts(columns) for one in re.split("[|;,]", cell)]
     return dict(found)
 

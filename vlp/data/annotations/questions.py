@@ -3,10 +3,12 @@
 import re
 import sys
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vlp.data.annotations.fields import as_file, as_id, as_texts
+from vlp.data.annotations.columns import USUAL_COLUMNS, Columns
+from vlp.data.annotations.fields import as_file, as_id, as_texts, unpack_list
 from vlp.data.annotations.source import (
     expecting,
     is_json,
@@ -16,16 +18,20 @@ from vlp.data.annotations.source import (
     without_garbage_collection,
 )
 from vlp.data.annotations.table import Row, Table, headed_table, json_table
+from vlp.data.rules import CURRENT_RULES
 from vlp.data.samples import Question
 from vlp.errors import UserError, some
 
 _QUESTION_COLUMNS = ("question", "questiontext", "query", "prompt", "text")
 _ANSWER_COLUMNS = ("answers", "answer", "multiplechoiceanswer", "label")
+_POLLED = 10  # the people that VQA asks each question
 _COCO_SUBTYPE = re.compile(r"(train|val|test)(?:-dev)?(201[45])")
 
 
 @without_garbage_collection()
-def read_questions(questions: Path | None, annotations: Path | None) -> list[Question]:
+def read_questions(
+    questions: Path | None, annotations: Path | None, columns: Columns = USUAL_COLUMNS, rules: int = CURRENT_RULES
+) -> list[Question]:
     """The questions of either file or of both, joined by id, in the order of the first.
 
     VQA's own `questions` alone give no answers, and its `annotations` alone no text. A table holds both.
@@ -33,15 +39,17 @@ def read_questions(questions: Path | None, annotations: Path | None) -> list[Que
     if not questions:
         if not annotations:
             raise UserError("name a file of questions, of annotations, or both")
-        return _read(annotations)
-    asked = _read(questions)
+        return _read(annotations, columns, rules)
+    asked = _read(questions, columns, rules)
     if not any(question.text for question in asked):
         raise UserError(f"{questions} has answers but no question field; give the file of questions there")
-    return _join(asked, questions, annotations) if annotations and annotations != questions else asked
+    if not annotations or annotations == questions:
+        return asked
+    return _join(asked, _read(annotations, columns, rules), questions, annotations)
 
 
-def _join(asked: list[Question], questions: Path, annotations: Path) -> list[Question]:
-    answered = {question.id: question for question in _read(annotations)}
+def _join(asked: list[Question], with_answers: list[Question], questions: Path, annotations: Path) -> list[Question]:
+    answered = {question.id: question for question in with_answers}
     if not any(question.answers for question in answered.values()):
         raise UserError(f"{annotations} holds no answers; give the annotations that belong to {questions}")
     if unanswered := [question.id for question in asked if question.id not in answered]:
@@ -53,13 +61,12 @@ def _join(asked: list[Question], questions: Path, annotations: Path) -> list[Que
 
 
 def _with_answers(asked: Question, answered: Question) -> Question:
-    types = answered.answer_type, answered.question_type
-    return Question(asked.id, asked.file, asked.text, answered.answers, *types, asked.split or answered.split)
+    return replace(answered, file=asked.file, text=asked.text, split=asked.split or answered.split)
 
 
-def _read(path: Path) -> list[Question]:
+def _read(path: Path, columns: Columns, rules: int) -> list[Question]:
     with expecting("a file of questions or answers", path):
-        questions = _recognise(path, read_annotations(path))
+        questions = _recognise(path, read_annotations(path), columns, rules)
     if not questions:
         raise UserError(f"{path} holds no questions")
     if repeated := [id for id, times in Counter(question.id for question in questions).items() if times > 1]:
@@ -67,17 +74,17 @@ def _read(path: Path) -> list[Question]:
     return questions
 
 
-def _recognise(path: Path, text: str) -> list[Question]:
+def _recognise(path: Path, text: str, columns: Columns, rules: int) -> list[Question]:
     if not is_json(path, text):
-        if table := headed_table(path, text.split("\n"), _QUESTION_COLUMNS + _ANSWER_COLUMNS):
-            return _from_table(table)
+        if table := headed_table(path, text.split("\n"), _QUESTION_COLUMNS + _ANSWER_COLUMNS, columns):
+            return _from_table(table, columns, rules)
         raise UserError(f"{path}: found no image and question columns; begin with the header image,question,answer")
     match document := parse_json(path, text, object_hook=_shrink_answer):
         case {"questions": list(records)} | {"annotations": list(records)}:
             subtype = _COCO_SUBTYPE.fullmatch(document.get("data_subtype") or "")
             prefix = f"COCO_{subtype[1]}{subtype[2]}_" if subtype else None
             return [_official(record, prefix) for record in records]
-    return _from_table(json_table(path, document))
+    return _from_table(json_table(path, document), columns, rules)
 
 
 def _shrink_answer(record: dict[str, Any]) -> Any:
@@ -88,18 +95,20 @@ def _shrink_answer(record: dict[str, Any]) -> Any:
 
 
 def _official(record: dict[str, Any], prefix: str | None) -> Question:
-    image = as_id(record["image_id"])
+    image, given = as_id(record["image_id"]), record.get("answers")
+    answers = as_texts(given)
     return Question(
         id=as_id(record["question_id"]),
         file=f"{prefix}{image:012d}.jpg" if prefix and isinstance(image, int) else as_file(image),
         text="" if "answers" in record and "question" not in record else record["question"].strip(),
-        answers=as_texts(record.get("answers")),
+        answers=answers,
         answer_type=record.get("answer_type"),
         question_type=record.get("question_type"),
+        blanks=max(0, len(given) - len(answers)) if isinstance(given, list) else 0,
     )
 
 
-def _from_table(table: Table) -> list[Question]:
+def _from_table(table: Table, columns: Columns, rules: int) -> list[Question]:
     answer_columns = table.columns(*_ANSWER_COLUMNS)
     text_columns = table.columns(*_QUESTION_COLUMNS) if answer_columns else table.require("question", _QUESTION_COLUMNS)
     if len(text_columns) > 1:
@@ -107,17 +116,31 @@ def _from_table(table: Table) -> list[Question]:
     ids, answer_types, question_types = map(table.columns, ("questionid", "answertype", "questiontype"))
     listed = len(answer_columns) == 1 and answer_columns == table.columns("answers")
     questions, blank = [], []
-    for row in table.rows():
-        text, answers = _first(row, text_columns), row.texts(answer_columns)
+    for row in table.rows(columns, rules):
+        text = _first(row, text_columns)
         if text_columns and not text:
             blank.append(row.place)
             continue
-        if listed and len(answers) == 1:
-            answers = as_texts(re.split(r"\s*[;|]\s*", answers[0]))
+        answers, blanks = _answers(row, answer_columns, listed)
         id, types = as_id(_first(row, ids) or row.position), (_first(row, answer_types), _first(row, question_types))
-        questions.append(Question(id, row.file, text or "", answers, *types, row.split))
+        questions.append(Question(id, row.file, text or "", answers, *types, row.split, blanks))
     report_skipped(table.path, "rows with no question", blank)
     return questions
+
+
+def _answers(row: Row, columns: list[int], listed: bool) -> tuple[tuple[str, ...], int]:
+    """Return a row's answers, and how many people gave none. With `listed`, one cell may hold several answers.
+
+    Empty cells also pad a short list of right answers, so they count as people only among ten that are mostly filled.
+    """
+    answers = row.texts(columns)
+    cells = (unpack_list(row.cells[column]) for column in columns)
+    places = sum(len(cell) if isinstance(cell, list) else 1 for cell in cells)
+    if listed and len(answers) == 1:
+        parts = re.split(r"\s*[;|]\s*", answers[0])
+        answers, places = as_texts(parts), len(parts)
+    is_poll = places == _POLLED and _POLLED // 2 < len(answers) <= _POLLED
+    return answers, places - len(answers) if is_poll else 0
 
 
 def _first(row: Row, columns: list[int]) -> str | None:
