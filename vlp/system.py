@@ -88,12 +88,20 @@ def allow_many_open_files() -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Claim an output folder. A POSIX lock holds across NFS, ends with its process, and is not inherited by forks."""
+def locked(folder: Path, leave_no_file: bool = False) -> Iterator[None]:
+    """Lock an output folder. A POSIX lock holds across NFS, ends with its process, and is not inherited by forks."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a") as file:
+    path = folder / ".lock"
+    with path.open("a") as file:
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise UserError(f"another job is writing to {folder}; wait for it, or choose another --output") from None
-        yield
+            is_held = os.path.samestat(os.fstat(file.fileno()), path.stat())  # The last holder may have removed it.
+        except (BlockingIOError, PermissionError, FileNotFoundError):
+            is_held = False
+        if not is_held:
+            raise UserError(f"another job is writing to {folder}; wait for it, or choose another --output")
+        try:
+            yield
+        finally:
+            if leave_no_file and not file.tell():  # A file with content is the user's.
+                path.unlink(missing_ok=True)

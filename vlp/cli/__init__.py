@@ -3,10 +3,12 @@
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
 from vlp import __version__
+from vlp.data.redact import redacted_arguments, without_credentials
 from vlp.errors import UserError
 
 COMMANDS = {
@@ -33,21 +35,23 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. Results go to standard output and logs to standard error; a user's mistake is one line."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
     _log_to_stderr()
+    _hide_credentials(arguments)
     try:
-        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        _dispatch(arguments)
     except BrokenPipeError:  # as in `vlp caption ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (UserError, OSError) as error:
-        sys.exit(f"error: {' '.join(str(error).split())}")
+        sys.exit(f"error: {' '.join(without_credentials(str(error), arguments).split())}")
     except KeyboardInterrupt:
         sys.exit(130)
 
 
 def _dispatch(arguments: list[str]) -> None:
     # Launchers put this before a script's own arguments. The environment says the same.
-    arguments = [one for one in arguments if not one.startswith(("--local_rank=", "--local-rank="))]
+    arguments = [word for word in arguments if not word.startswith(("--local_rank=", "--local-rank="))]
     name = arguments[0] if arguments else "--help"
     if name in ("-h", "--help"):
         listing = "\n".join(f"  {command:<10}{summary}" for command, summary in COMMANDS.items())
@@ -60,7 +64,24 @@ def _dispatch(arguments: list[str]) -> None:
         raise UserError(f"there is no command {name!r}; choose one of {', '.join(COMMANDS)}")
 
 
+def _hide_credentials(arguments: list[str]) -> None:
+    """Keep credentials out of tracebacks, and from libraries that record the command line, as Weights & Biases does."""
+
+    def print_traceback(_kind: object, error: BaseException, _frames: object) -> None:
+        sys.stderr.write(without_credentials("".join(traceback.format_exception(error)), arguments))
+
+    sys.excepthook = print_traceback
+    sys.argv[1:] = redacted_arguments(sys.argv[1:])
+
+
+class _RedactingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return without_credentials(super().format(record))
+
+
 def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_RedactingFormatter())
     log = logging.getLogger("vlp")
-    log.handlers = [logging.StreamHandler()]
+    log.handlers = [handler]
     log.setLevel(logging.INFO)

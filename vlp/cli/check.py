@@ -14,16 +14,20 @@ from vlp.data.check import Fault, Findings, inspect, repeated_keys
 from vlp.data.redact import redacted
 from vlp.data.shard_list import find_shards
 from vlp.errors import UserError
+from vlp.outputs import claim
 from vlp.report import Example, write_report
+from vlp.report.page import page_with
 
 log = logging.getLogger(__name__)
 
+_TITLE = "Shards"
 _EXAMPLES, _FAULTS_ON_THE_PAGE = 48, 200
 _QUANTILES = {"least": 0, "5%": 0.05, "median": 0.5, "95%": 0.95, "most": 1}
 
 
 def main(arguments: list[str]) -> None:
     flags = _parse(arguments)
+    claim(flags.output, page_with(_TITLE))
     pattern = "::".join(flags.shards)
     shards, total, digests = find_shards(pattern), Findings(), []
     for findings, keys in tqdm(
@@ -85,7 +89,7 @@ def _write_page(
     heading = "Faults" if len(faults) == len(total.faults) else f"The first {len(faults)} faults"
     write_report(
         path,
-        title="Shards",
+        title=_TITLE,
         facts={"data": data} | facts,
         tables={"Sizes": _size_table(spreads), heading: [["shard", "key", "fault"], *faults]},
         galleries={"Samples": [Example(name, frames, first, rest) for name, frames, (first, *rest) in total.shown]},

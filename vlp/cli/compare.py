@@ -4,9 +4,9 @@ import json
 import logging
 from pathlib import Path
 
-from vlp.cli.parser import Parser
+from vlp.cli.parser import Parser, claimed_page
 from vlp.metrics.comparison import compare
-from vlp.report.comparison import as_markdown, table_of, write_comparison
+from vlp.report.comparison import as_markdown, is_comparison_page, table_of, write_comparison
 
 log = logging.getLogger(__name__)
 
@@ -19,9 +19,7 @@ def main(arguments: list[str]) -> None:
     add("--output", type=Path, metavar="PAGE.html", help="by default comparison.html, or with --json none")
     add("--json", action="store_true", help="print one JSON object in place of the table")
     flags = parser.parse_intermixed_args(arguments)
-    page = flags.output or (None if flags.json else Path("comparison.html"))
-    if page and page.suffix.lower() not in (".html", ".htm"):
-        parser.error(f"--output must name an .html file, not {page}")
+    page = claimed_page(flags, "comparison.html", is_comparison_page)
     comparison = compare(flags.runs, flags.split)
     print(json.dumps(comparison) if flags.json else as_markdown(table_of(comparison)))
     if page:

@@ -16,7 +16,7 @@ from vlp.pretrained import load
 from vlp.recipes.evaluation import Sitting
 from vlp.recipes.finetune import examine
 from vlp.recipes.recipe import share_of
-from vlp.recipes.results import scores_of, write_results
+from vlp.recipes.results import claim_evaluation, scores_of, write_evaluation
 from vlp.train.checkpoints import list_checkpoints
 from vlp.train.world import World
 
@@ -37,14 +37,15 @@ def _evaluate(name: str, recipe: ModuleType, arguments: list[str]) -> None:
     models = list_checkpoints(Path(flags.model) / "checkpoints") if every_checkpoint else [flags.model]
     if not models:
         raise UserError(f"there are no checkpoints in {flags.model}; give --model a pretraining run's folder")
-    if flags.output and (flags.output / "run.json").exists():
-        raise UserError(f"{flags.output} holds a run's own results; choose another --output")
+    folders = _output_folders(flags, models)
     world, splits = World.join(), flags.data.read(training=False)
     # Checkpoints are compared on validation data, so that the test split is still scored only once.
     usual: list[Split] = ["val"] if every_checkpoint and "val" in splits else ["val", "test"]
     wanted = [flags.split] if flags.split else usual
     if not set(wanted) & set(splits):
         raise UserError(f"the data has no {' or '.join(wanted)} split; choose one of {', '.join(splits)} with --split")
+    for folder in folders.values():
+        claim_evaluation(folder, [split for split in wanted if split in splits])
 
     unreadable = 0.0
     for source in models:
@@ -58,10 +59,18 @@ def _evaluate(name: str, recipe: ModuleType, arguments: list[str]) -> None:
             step = {"step": int(source.name.removeprefix("step-"))} if every_checkpoint else {}
             print(json.dumps(step | scores_of(outcomes)), flush=True)
             if flags.output:
-                folder = flags.output / source.name if every_checkpoint else flags.output
-                write_results(folder, recipe.RECIPE.title, {"Model": str(source)}, outcomes, splits)
+                write_evaluation(folders[source], recipe.RECIPE.title, str(source), outcomes, splits)
     if unreadable:
         raise UserError("some samples could not be read, and the scores leave them out; the log names each one")
+
+
+def _output_folders(flags: Any, models: list[Any]) -> dict[Any, Path]:
+    """Return the folder for each model's results, or none without --output."""
+    if not flags.output:
+        return {}
+    if (flags.output / "run.json").exists():
+        raise UserError(f"{flags.output} holds a run's own results; choose another --output")
+    return {source: flags.output / source.name if flags.every_checkpoint else flags.output for source in models}
 
 
 def _parse(name: str, data: type, arguments: list[str]) -> Any:

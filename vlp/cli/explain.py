@@ -5,8 +5,8 @@ import logging
 from pathlib import Path
 
 from vlp.cli.models import add_model_flags, load_model, print_result
-from vlp.cli.parser import Parser, positive
-from vlp.report.explanation import as_record, write_explanation
+from vlp.cli.parser import Parser, claimed_page, positive
+from vlp.report.explanation import as_record, is_explanation_page, write_explanation
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +22,7 @@ def main(arguments: list[str]) -> None:
     add("--key_frames", type=positive, default=3, metavar="N", help="that sum a clip up (default: %(default)s)")
     add_model_flags(parser)
     flags = parser.parse_args(arguments)
-    page = flags.output or (None if flags.json else Path("explanation.html"))
-    if page and page.suffix.lower() not in (".html", ".htm"):
-        parser.error(f"--output must name an .html file, not {page}")
+    page = claimed_page(flags, "explanation.html", is_explanation_page)
     explanation = load_model(flags).explain(flags.file, flags.text, flags.method)
     record = as_record(explanation, flags.key_frames)
     if page:

@@ -2,9 +2,11 @@
 
 import argparse
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NoReturn
 
 from vlp.errors import UserError
+from vlp.outputs import Recogniser, claim
 
 
 class Parser(argparse.ArgumentParser):
@@ -19,6 +21,17 @@ def positive(text: str | int) -> int:
     if not str(text).isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
     return int(text)
+
+
+def claimed_page(flags: argparse.Namespace, default: str, is_ours: Recogniser) -> Path | None:
+    """Claim and return the page that a command is to write. With --json and no --output there is none."""
+    if flags.json and not flags.output:
+        return None
+    page = flags.output or Path(default)
+    if page.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--output must name an .html file, not {page}")
+    claim(page, is_ours)
+    return page
 
 
 def print_table(scores: Mapping[str, float], intervals: Mapping[str, tuple[float, float]]) -> None:

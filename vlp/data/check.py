@@ -2,20 +2,24 @@
 
 import hashlib
 import io
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from vlp.data.media import pictures
+from vlp.data.remote import Remote
 from vlp.data.shard import Location, Shard
 from vlp.data.shard_list import published_counts
+from vlp.data.tar import members
 from vlp.data.text import clean
-from vlp.errors import BadSample, UserError
+from vlp.errors import BadSample, UserError, some
 from vlp.system import usable_cores
 
 _EXAMPLE_SIDE = 360
@@ -95,7 +99,21 @@ def _shard_faults(shard: Shard, stated: int | None) -> Iterator[str]:
     if stated is not None and stated != len(shard):
         yield f"it holds {len(shard):,} samples but its count file says {stated:,}"
     elif not (len(shard) or shard.damage):
-        yield "it is empty"
+        yield _why_no_samples(shard.location)
+
+
+def _why_no_samples(location: Location) -> str:
+    with location.open("rb") if isinstance(location, Path) else tempfile.TemporaryFile() as file:
+        if isinstance(location, Remote):
+            location.download(file)
+        names = [name.decode(errors="replace") for name, _, _ in members(file.fileno(), damage=[])]
+    if not names:
+        return "it is empty"
+    suffixes = sorted({Path(name).suffix or "no suffix" for name in names})
+    return (
+        f"none of its {len(names):,} members ({some(suffixes)}) is part of a sample; "
+        "name pictures like 0.jpg, and their captions 0.txt or 0.json"
+    )
 
 
 def _note_sample(shard: Shard, number: int, findings: Findings, show: bool) -> None:

@@ -15,13 +15,16 @@ from PIL import ExifTags, Image
 
 from vlp.data.images import open_image
 from vlp.data.samples import Captioned
+from vlp.data.unfinished import MARK, NUMBERED, STAGING_PREFIX, unfinished_files
 from vlp.errors import UserError
-from vlp.system import flush_to_disk, write_atomically
+from vlp.outputs import begins_with, claim, claim_folder
+from vlp.system import flush_to_disk, locked, write_atomically
 
 FORMAT_VERSION = 1
 JPEG_QUALITY = 95
 _MAX_JPEG_SIDE = 65_500
-_UNFINISHED = ".unfinished-"
+
+_is_our_count_file = begins_with(rb'\{"format_version": \d+, "count": \d+, "successes": \d+')
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +65,8 @@ class ShardWriter:
     def __init__(self, tar: Path) -> None:
         from webdataset import TarWriter  # it imports torch, for which `--help` and a mistyped flag should not wait
 
-        self._tar, self._partial, self.samples = tar, tar.with_suffix(".part"), 0
+        self._tar, self._partial = tar, tar.with_suffix(".part")
+        self.name, self.samples = tar.name, 0
         self._stream = self._partial.open("wb")
         self._archive: Any = TarWriter(self._stream, encoder=False, mtime=0)
 
@@ -72,20 +76,26 @@ class ShardWriter:
             "json": json.dumps({"caption": caption} | metadata, ensure_ascii=False),
         }
         members = {name: text.encode(errors="replace") for name, text in texts.items()}  # JSON can hold half an emoji
-        self._archive.write({"__key__": f"{key:09d}", "jpg": jpeg, **members})
+        self.add_members(key, {"jpg": jpeg, **members})
+
+    def add_members(self, key: int, members: dict[str, bytes]) -> None:
+        """Add a sample whose files, by suffix, are already encoded."""
+        self._archive.write({"__key__": f"{key:09d}", **members})
         self.samples += 1
 
     def finish(self, more_stats: dict[str, Any]) -> None:
         self._archive.close()
         self._stream.close()
         flush_to_disk(self._partial)
-        stats = {"format_version": FORMAT_VERSION, "count": self.samples, "successes": self.samples} | more_stats
-        write_atomically(stats_file(self._tar), (json.dumps(stats) + "\n").encode())
+        write_stats(self._tar, self.samples, more_stats)
         self._archive = None  # it remembers every member
 
     def publish(self, folder: Path) -> None:
-        stats_file(self._tar).replace(stats_file(folder / self._tar.name))
-        self._partial.replace(folder / self._tar.name)
+        """Move the shard into `folder`. A new shard follows its count file, and a replacement precedes it."""
+        target = folder / self._tar.name
+        moves = [(stats_file(self._tar), stats_file(target)), (self._partial, target)]
+        for source, destination in reversed(moves) if target.exists() else moves:
+            source.replace(destination)
 
     def discard(self) -> None:
         """Remove the shard, unless it is published."""
@@ -99,34 +109,65 @@ def stats_file(tar: Path) -> Path:
     return tar.with_name(f"{tar.stem}_stats.json")
 
 
+def write_stats(tar: Path, samples: int, more_stats: dict[str, Any]) -> None:
+    stats = {"format_version": FORMAT_VERSION, "count": samples, "successes": samples} | more_stats
+    write_atomically(stats_file(tar), (json.dumps(stats) + "\n").encode())
+
+
+def claim_count_files(output: Path) -> None:
+    """Raise unless `output` can be a folder of shards, in which every count file is one that vlp wrote."""
+    claim_folder(output)
+    for file in output.glob(f"{NUMBERED}_stats.json"):
+        claim(file, _is_our_count_file)
+
+
+def claim_shard_folder(output: Path) -> None:
+    """Raise if `output` holds shards, other than those that an interrupted `vlp shard` left."""
+    if shard := min(set(output.glob("*.tar")) - set(unfinished_files(output)), default=None):
+        raise UserError(f"{output} already holds shards ({shard.name}); remove them or choose another --output")
+    claim_count_files(output)
+
+
 def write_shards(samples: Iterable[Encoded], output: Path, samples_per_shard: int) -> list[int]:
     """Write `00000.tar`, `00000_stats.json` and so on, and return how many samples each shard holds.
 
-    They are written in a hidden folder and moved into `output` only at the end. So an interrupted run leaves nothing
-    that a training run could take for the whole data set, and the same command starts it again.
+    They are written in a hidden folder and moved into `output` only at the end, under a mark that readers refuse. So
+    an interrupted run leaves nothing that could be taken for the whole data set, and the same command starts it again.
     """
-    _refuse_existing_shards(output)
-    output.mkdir(parents=True, exist_ok=True)
-    for leftover in output.glob(f"{_UNFINISHED}*"):
-        shutil.rmtree(leftover)
-    with tempfile.TemporaryDirectory(prefix=_UNFINISHED, dir=output) as hidden, ExitStack() as held:
+    claim_shard_folder(output)
+    with locked(output, leave_no_file=True), ExitStack() as held:
+        claim_shard_folder(output)  # Another command may have finished just before the lock was taken.
+        _remove_unfinished(output)
+        staging = held.enter_context(tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=output))
         writers: list[ShardWriter] = []
         keyed = enumerate(samples)
         for first in keyed:
-            writers.append(ShardWriter(Path(hidden, f"{len(writers):05d}.tar")))
+            writers.append(ShardWriter(Path(staging, f"{len(writers):05d}.tar")))
             held.callback(writers[-1].discard)
             _fill(writers[-1], chain([first], islice(keyed, samples_per_shard - 1)))
-        _refuse_existing_shards(output)  # another run may have finished meanwhile
-        for writer in reversed(writers):  # shard 0 last
-            writer.publish(output)
+        claim_shard_folder(output)  # Other programs do not heed the lock.
+        _publish_all(writers, output)
     return [writer.samples for writer in writers]
 
 
-def _refuse_existing_shards(output: Path) -> None:
-    if output.exists() and not output.is_dir():
-        raise UserError(f"{output} is a file; give --output a folder")
-    if shard := min(output.glob("*.tar"), default=None):
-        raise UserError(f"{output} already holds shards ({shard.name}); remove them or choose another --output")
+def _remove_unfinished(output: Path) -> None:
+    """Remove what an interrupted command left. What marks it as unfinished goes last, in case this is killed too."""
+    for file in unfinished_files(output):
+        file.unlink(missing_ok=True)
+    (output / MARK).unlink(missing_ok=True)
+    for staging in output.glob(f"{STAGING_PREFIX}*/"):
+        if all(file.match(f"*{NUMBERED}.part") or "_stats.json" in file.name for file in staging.iterdir()):
+            shutil.rmtree(staging)
+
+
+def _publish_all(writers: list[ShardWriter], output: Path) -> None:
+    names = "".join(f"{writer.name}\n{stats_file(Path(writer.name))}\n" for writer in writers)
+    write_atomically(output / MARK, names.encode())
+    flush_to_disk(output)
+    for writer in writers:
+        writer.publish(output)
+    flush_to_disk(output)
+    (output / MARK).unlink()
 
 
 def _fill(writer: ShardWriter, keyed: Iterable[tuple[int, Encoded]]) -> None:

@@ -1,9 +1,12 @@
 """What a run or an evaluation leaves for people and for benchmark servers: predictions, scores and a page."""
 
+import hashlib
 import json
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import get_args
 
 from PIL import Image
 
@@ -13,27 +16,71 @@ from vlp.data.source import Sample
 from vlp.data.splits import Splits
 from vlp.data.visual import even_times
 from vlp.errors import BadSample
+from vlp.outputs import begins_with, claim, write_output
 from vlp.recipes.evaluation import Marked, Outcome
 from vlp.report import Example, write_report
+from vlp.report.page import page_with
 from vlp.system import write_atomically
 from vlp.train.journal import read_history
 
 _EACH_GALLERY = 6
+_REPORT, _SCORES = "report.html", "scores.json"
+_RECEIPT = ".vlp-evaluate"  # It lists the digests of the JSON files, which look like those of any other system.
+
+_is_evaluation_report = page_with("[^<]*", body=r'<header>\s*<h1>[^<]*</h1>\s*<dl class="facts">\s*<div><dt>Model<')
+_looks_like_results = begins_with(rb'\{\n "(train|val|test)": \{\n|\[\{"\w+_id": |\{"(version|results)": |(\[\]|\{\})$')
 
 
 def scores_of(outcomes: Mapping[Split, Outcome]) -> dict[str, dict[str, float]]:
     return {split: outcome.scores for split, outcome in outcomes.items() if outcome.scores}
 
 
+def claim_evaluation(folder: Path, splits: Iterable[Split]) -> None:
+    """Raise if the results of evaluating `splits` would replace a file that `vlp evaluate` did not write."""
+    claim(folder / _REPORT, _is_evaluation_report)
+    for path in _json_paths(folder, splits):
+        claim(path, partial(_is_from_evaluation, folder))
+
+
+def write_evaluation(folder: Path, title: str, model: str, outcomes: Mapping[Split, Outcome], splits: Splits) -> None:
+    """Write the results of `vlp evaluate`. Their receipt comes first, so that an interrupted command can run again."""
+    claim_evaluation(folder, outcomes)
+    existing = [path for path in _json_paths(folder, get_args(Split)) if path.is_file()]
+    earlier = [path.read_bytes() for path in existing if _is_from_evaluation(folder, path)]
+    digests = {_digest(content) for content in (*earlier, *_json_files(folder, outcomes).values())}
+    write_atomically(folder / _RECEIPT, "\n".join(sorted(digests)).encode())
+    write_results(folder, title, {"Model": model}, outcomes, splits)
+
+
+def _is_from_evaluation(folder: Path, path: Path) -> bool:
+    if (folder / _RECEIPT).exists():
+        return _digest(path.read_bytes()) in (folder / _RECEIPT).read_text().split()
+    report = folder / _REPORT  # Version 0.1 left no receipt, so its report vouches for the files beside it.
+    return report.is_file() and _is_evaluation_report(report) and _looks_like_results(path)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _json_paths(folder: Path, splits: Iterable[Split]) -> list[Path]:
+    return [*(folder / "predictions" / f"{split}.json" for split in splits), folder / _SCORES]
+
+
+def _json_files(folder: Path, outcomes: Mapping[Split, Outcome]) -> dict[Path, bytes]:
+    predictions = [json.dumps(outcome.predictions).encode() for outcome in outcomes.values()]
+    scores = json.dumps(scores_of(outcomes), indent=1).encode()
+    return dict(zip(_json_paths(folder, outcomes), [*predictions, scores], strict=True))
+
+
 def write_results(
     folder: Path, title: str, facts: Mapping[str, str], outcomes: Mapping[Split, Outcome], splits: Splits
 ) -> None:
-    for split, outcome in outcomes.items():
-        write_atomically(folder / "predictions" / f"{split}.json", json.dumps(outcome.predictions).encode())
-    write_atomically(folder / "scores.json", json.dumps(scores_of(outcomes), indent=1).encode())
+    for path, content in _json_files(folder, outcomes).items():
+        write_output(path, content)
     shown = max(outcomes, key=lambda split: (bool(outcomes[split].scores), split == "test"))
     write_report(
-        folder / "report.html",
+        folder / _REPORT,
         title=title,
         facts=facts,
         history=read_history(folder),
@@ -49,7 +96,7 @@ def write_unscored(
 ) -> None:
     examples = [Example(str(sample.key), _thumbnails(sample.media), text, sample.texts) for sample, text in captioned]
     history = read_history(folder)
-    write_report(folder / "report.html", title=title, facts=facts, history=history, galleries={heading: examples})
+    write_report(folder / _REPORT, title=title, facts=facts, history=history, galleries={heading: examples})
 
 
 def _galleries(marked: list[Marked], samples: Sequence[Sample]) -> dict[str, list[Example]]:

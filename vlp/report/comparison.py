@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from vlp.report.charts import Axis
-from vlp.report.page import headlines_first, label, render, write_page
+from vlp.report.page import headlines_first, label, page_with, render, write_page
 
 _MOST_METRICS = 3
+
+is_comparison_page = page_with("Comparison")
 
 
 def table_of(comparison: dict[str, Any]) -> list[list[str]]:

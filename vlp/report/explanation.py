@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vlp.report.page import render, thumbnail, write_page
+from vlp.report.page import page_with, render, thumbnail, write_page
 
 if TYPE_CHECKING:
     from vlp.pretrained.explaining import Explanation
+
+is_explanation_page = page_with("[^<]*", body='<header><h1>[^<]*</h1></header>\n<main><div id="explanation">')
 
 
 def as_record(explanation: "Explanation", key_frames: int = 3) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
+from vlp.outputs import Recogniser, begins_with, write_output
 from vlp.report.charts import draw_charts
 from vlp.report.examples import Example
-from vlp.system import write_atomically
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 _HEADLINES = (
@@ -75,7 +75,13 @@ def render(template: str, **values: Any) -> str:
 
 
 def write_page(path: Path, page: str) -> None:
-    write_atomically(path, page.encode(errors="replace"))  # file names need not be valid Unicode
+    write_output(path, page.encode(errors="replace"))  # file names need not be valid Unicode
+
+
+def page_with(title: str, body: str = "") -> Recogniser:
+    """Return a recogniser of our pages whose title and start of body match these regular expressions."""
+    head = r"<!doctype html>\n.{,300}content=\"default-src 'none'; img-src data:;[^\n]*\n"
+    return begins_with(rf'{head}<title>{title}</title>\n<link rel="icon" href="data:,">.*?<body>\n{body}'.encode())
 
 
 def headlines_first(scores: Mapping[str, Mapping[str, float]]) -> list[str]:
