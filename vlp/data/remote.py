@@ -38,6 +38,10 @@ class _Refused(_Broken):
     """One that will not."""
 
 
+class _Enough(Exception):
+    """This ends a transfer of which only the start is wanted."""
+
+
 @dataclass(frozen=True)
 class Remote:
     address: str = field(repr=False)
@@ -68,6 +72,23 @@ class Remote:
         except _Broken:
             return b""
         return content.getvalue()
+
+    def first_bytes(self, count: int) -> bytes:
+        """Return the start of the shard, and transfer no more of it."""
+
+        def attempt() -> bytes:
+            start = bytearray()
+
+            def keep(piece: bytes) -> None:
+                start.extend(piece)
+                if len(start) >= count:
+                    raise _Enough
+
+            with suppress(_Enough):
+                self._transfer(keep)
+            return bytes(start[:count])
+
+        return self._retried(attempt)
 
     def version(self) -> str:
         """What changes when the shard does, as far as that can be told with no transfer. A missing one is an error."""
