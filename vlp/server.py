@@ -1,7 +1,6 @@
 """A page to try a model on, and the JSON endpoints behind it."""
 
 import asyncio
-import io
 import ipaddress
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +9,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from aiohttp import web
-from PIL import Image
 
-from vlp.data.images import FORMATS
+from vlp.data.images import is_image
 from vlp.data.marks import SPAN
 from vlp.data.media import Media, VideoFile, pictures, present
 from vlp.errors import UserError
@@ -106,13 +104,7 @@ async def _upload(request: web.Request) -> tuple[bytes, Options]:
 def _as_media(content: bytes) -> Media:
     if not content:
         raise UserError("send an image or a clip as the request's body")
-    try:
-        Image.open(io.BytesIO(content), formats=FORMATS)
-    except Image.UnidentifiedImageError:
-        return VideoFile(content)
-    except Exception:  # a damaged image, of which the decoder will say more
-        return content
-    return content
+    return content if is_image(content) else VideoFile(content)
 
 
 def _caption(model: Model, media: Media, options: Options) -> Reply:

@@ -1,15 +1,16 @@
 """Finding the image, clip or stored features that each annotation is about."""
 
 import logging
+import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from vlp.data.features import Features, RegionTable, with_flow
-from vlp.data.files import FEATURE_SUFFIXES, Folder, coco_number, suffixes_under, walk
+from vlp.data.files import FEATURE_SUFFIXES, Folder, Found, coco_number, holds_any, suffixes_under, without_stand_ins
 from vlp.data.media import Deferred, Media, by_suffix, present
-from vlp.data.rules import CURRENT_RULES
+from vlp.data.rules import CURRENT_RULES, FIRST_RULES
 from vlp.data.samples import Split
 from vlp.data.shard import Shard
 from vlp.data.shard_list import list_shards
@@ -36,19 +37,20 @@ def located(
     rules: int = CURRENT_RULES,
 ) -> list[Entry]:
     """Find the media of each (id, file, texts, split) in a folder of media or of features, or in a table of regions."""
-    find = _finder(root, suffixes_under(rules, suffixes), rules)
+    records = list(records)
+    ids, files = [str(record[0]) for record in records], [record[1] for record in records]
+    paths, media_at = _search(root, suffixes_under(rules, suffixes), ids, files, rules)
     entries = []
-    for key, file, texts, split in records:
-        try:
-            media, path = find(key, file)
-            entries.append(Entry(Sample(key, media, texts), split, path))
-        except BadSample as fault:  # it keeps its slot, so the order of the rest does not depend on it
-            entries.append(Entry(Sample(key, Deferred(partial(_raise, str(fault))), texts), split, None, str(fault)))
+    for (key, _, texts, split), path in zip(records, paths, strict=True):
+        if isinstance(path, BadSample):  # It keeps its slot, so the order of the rest does not depend on it.
+            entries.append(Entry(Sample(key, Deferred(partial(_raise, str(path))), texts), split, None, str(path)))
+        else:
+            entries.append(Entry(Sample(key, media_at(path), texts), split, path))
     return entries
 
 
 def with_flow_from(root: Path, entries: list[Entry], rules: int = CURRENT_RULES) -> list[Entry]:
-    """Each clip's stored features, with those of the same name in `root` beside them."""
+    """Return each clip's stored features, with those of the same name in `root` beside them."""
 
     def both(first: Media, second: Media) -> Features:
         frames, flow = present(first), present(second)
@@ -56,17 +58,22 @@ def with_flow_from(root: Path, entries: list[Entry], rules: int = CURRENT_RULES)
             raise UserError("--data.flow is a folder of stored features, and so must --data.videos be")
         return with_flow(frames, flow.values)
 
-    records = [(one.sample.key, one.path.name if one.path else "", (), None) for one in entries]
+    common_folder = os.path.commonpath([entry.path.absolute().parent for entry in entries if entry.path] or ["."])
+
+    def name(path: Path) -> str:
+        return path.name if rules == FIRST_RULES else str(path.absolute().relative_to(common_folder))
+
+    records = [(entry.sample.key, name(entry.path) if entry.path else "", (), None) for entry in entries]
     return [
-        one._replace(
-            sample=one.sample._replace(media=Deferred(partial(both, one.sample.media, flow.sample.media))),
-            missing=one.missing or flow.missing,
+        entry._replace(
+            sample=entry.sample._replace(media=Deferred(partial(both, entry.sample.media, flow.sample.media))),
+            missing=entry.missing or flow.missing,
         )
-        for one, flow in zip(entries, located(records, root, (), rules), strict=True)
+        for entry, flow in zip(entries, located(records, root, (), rules), strict=True)
     ]
 
 
-def in_shards(pattern: str) -> list[Entry]:
+def in_shards(pattern: str, rules: int = CURRENT_RULES) -> list[Entry]:
     """Every sample's captions are read now, and its media when it is needed."""
     entries = []
     allow_many_open_files()
@@ -82,31 +89,60 @@ def in_shards(pattern: str) -> list[Entry]:
     return entries
 
 
-def _finder(root: Path, suffixes: frozenset[str], rules: int) -> Callable[[Any, str], tuple[Media, Path | None]]:
+def _search(
+    root: Path, suffixes: frozenset[str], ids: list[str], files: list[str], rules: int
+) -> tuple[list[Found], Callable[[Path], Media]]:
+    """Return each record's path, and the function that gives the media at such a path."""
     if not root.exists():
         raise UserError(f"{root} does not exist")
     if root.is_file():
-        return partial(_in_table, RegionTable(root))
-    holds_features = next(walk([root], suffixes), None) is None
-    folder = Folder(root, FEATURE_SUFFIXES if holds_features else suffixes, rules)
-
-    def find(key: Any, file: str) -> tuple[Media, Path]:
-        try:
-            path = folder.find(file)
-        except BadSample:
-            if not holds_features:
-                raise
-            path = folder.find(str(key))  # features are often named for the id
-        return by_suffix(path), path
-
-    return find
+        return _search_table(RegionTable(root), ids, files, rules)
+    if holds_any(root, suffixes):
+        found = Folder(root, suffixes, rules).find_all(files)
+        return [found[file] for file in files], by_suffix
+    folder = Folder(root, FEATURE_SUFFIXES, rules)
+    by_file, by_id = folder.find_all(files), folder.find_all(ids)
+    return _by_either_name([by_file[file] for file in files], [by_id[key] for key in ids], rules), by_suffix
 
 
-def _in_table(table: RegionTable, key: Any, file: str) -> tuple[Media, Path]:
-    names = (key, coco_number(file), Path(file).stem, file)
-    if (name := next((name for name in names if name is not None and name in table), None)) is None:
-        raise BadSample(f"{table.path} has no line for it")
-    return Deferred(partial(table.__getitem__, name)), table.path / str(name)
+def _search_table(
+    table: RegionTable, ids: list[str], files: list[str], rules: int
+) -> tuple[list[Found], Callable[[Path], Media]]:
+    """Search a table of regions, in which a line's path is the table's path and the line's name."""
+    line_at: dict[Path, str] = {}
+
+    def find(*names: object) -> Found:
+        for name in (str(name) for name in names if name is not None):
+            if name in table:
+                line_at[table.path / name] = name
+                return table.path / name
+        return BadSample(f"{table.path} has no line for it")
+
+    by_file = {file: find(coco_number(file), Path(file).stem, file) for file in files}
+    if rules != FIRST_RULES:
+        by_file = without_stand_ins(by_file)
+    paths = _by_either_name([find(key) for key in ids], [by_file[file] for file in files], rules)
+    return paths, lambda path: Deferred(partial(table.__getitem__, line_at[path]))
+
+
+def _by_either_name(usual: list[Found], other: list[Found], rules: int) -> list[Found]:
+    """Merge what the records' file names and ids led to, since stored features may be named for either.
+
+    The naming that finds more comes first. The other fills its gaps, but never with another record's features.
+    """
+    taken: set[Path] = set()
+    if rules != FIRST_RULES:
+        if len(_paths_in(other)) > len(_paths_in(usual)):
+            usual, other = other, usual
+        taken = _paths_in(usual)
+    return [
+        second if isinstance(first, BadSample) and isinstance(second, Path) and second not in taken else first
+        for first, second in zip(usual, other, strict=True)
+    ]
+
+
+def _paths_in(found: list[Found]) -> set[Path]:
+    return {path for path in found if isinstance(path, Path)}
 
 
 def _raise(message: str) -> Any:

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
+from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
@@ -16,6 +18,8 @@ ImageSource = str | PathLike[str] | bytes | Image.Image
 MAX_PIXELS = 160_000_000  # above a 150-megapixel camera's
 # Pillow knows more, but some (EPS) run other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM")
+# A HEIF file begins like an MP4 video. Only the brand after its `ftyp` tells them apart.
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS takes its place
 
@@ -43,22 +47,50 @@ def image_size(source: ImageSource) -> tuple[int, int]:
         return (image.height, image.width) if is_turned else image.size
 
 
+def is_image(content: bytes) -> bool:
+    """Say whether a file begins like an image in a known format, even if the rest is damaged."""
+    try:
+        _identified(io.BytesIO(content))
+    except UnidentifiedImageError:
+        return False
+    except Exception:  # The decoder will say what is wrong with it.
+        return True
+    return True
+
+
 @contextmanager
 def _opened(source: ImageSource) -> Iterator[Image.Image]:
     try:
         if isinstance(source, Image.Image):
             yield source
             return
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS) as image:
+        with (
+            io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file,
+            _identified(file) as image,
+        ):
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
         raise BadSample(f"the image has more than {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
-        raise BadSample(f"not an image in a known format ({', '.join(FORMATS)})") from None
+        raise BadSample(f"not an image in a known format ({', '.join(FORMATS)}, HEIF)") from None
     except Exception as error:  # damaged files raise nearly every type from inside Pillow
-        raise BadSample(getattr(error, "strerror", None) or f"the image is damaged ({error})") from None
+        raise BadSample(getattr(error, "strerror", None) or f"the image is damaged ({str(error).strip()})") from None
+
+
+def _identified(file: BinaryIO) -> Image.Image:
+    """Read an image's header. The HEIF decoder is loaded only for a file that needs it."""
+    head = file.read(12)
+    try:
+        return Image.open(file, formats=FORMATS)
+    except (UnidentifiedImageError, ValueError, RuntimeError):  # Pillow's AVIF reader also tries HEIF's general brands.
+        if head[4:8] != b"ftyp" or head[8:] not in _HEIF_BRANDS:
+            raise
+    from pillow_heif import HeifImageFile
+
+    file.seek(0)
+    return HeifImageFile(file)  # It joins a photograph's tiles and turns it upright.
 
 
 def refuse_a_strip(width: int, height: int) -> None:
