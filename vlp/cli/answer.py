@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from vlp.cli.columns import add_column_flags, chosen_columns
 from vlp.cli.models import add_model_flags, load_model, print_result
 from vlp.cli.parser import Parser
 from vlp.data.annotations import read_questions
@@ -33,6 +34,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument(
         "--json", action="store_true", help="print lines of {question_id, answer, confidence, runners_up}"
     )
+    add_column_flags(parser, captions=False)
     add_model_flags(parser)
     flags = parser.parse_intermixed_args(arguments)
     if flags.questions and not flags.image:
@@ -53,7 +55,7 @@ def main(arguments: list[str]) -> None:
 def _answer_file(flags: argparse.Namespace) -> None:
     folder = Folder(flags.images or flags.questions.parent, MEDIA_SUFFIXES)
     by_file: dict[str, list[Question]] = defaultdict(list)
-    for question in read_questions(flags.questions, None):
+    for question in read_questions(flags.questions, None, chosen_columns(flags)):
         by_file[question.file].append(question)
 
     from vlp.data.media import Deferred

@@ -9,9 +9,11 @@ from statistics import fmean
 from typing import Any, get_args
 
 from vlp.cli import agreement, score_dense
+from vlp.cli.columns import add_column_flags, chosen_columns
 from vlp.cli.parser import Parser, print_table
 from vlp.data.annotations import read_captions, read_questions
 from vlp.data.annotations.labels import read_labels
+from vlp.data.annotations.source import report_skipped
 from vlp.data.files import IMAGE_SUFFIXES, Folder
 from vlp.data.samples import Captioned, Split
 from vlp.errors import UserError, some
@@ -22,8 +24,11 @@ from vlp.metrics.objects import chair, word_f1
 from vlp.metrics.results import Id, read_answer_results, read_caption_results, read_caption_sets
 from vlp.metrics.ter import ter
 from vlp.metrics.vqa import score_answers
+from vlp.outputs import begins_with, claim, write_output
 
 log = logging.getLogger(__name__)
+
+_is_per_image_file = begins_with(rb'\[\n \{\n  "image_id": [^\n]*\n  "caption": [^\n]*\n(  "[^\n]*\n)*?  "CIDEr": ')
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -48,11 +53,13 @@ def _parser() -> Parser:
     captions.add_argument("--clipscore", type=Path, metavar="IMAGES", help="add CLIPScore and RefCLIPScore")
     captions.add_argument("--chair", type=Path, metavar="INSTANCES", help="add CHAIR, from COCO's instances file")
     captions.add_argument("--words", nargs="+", default=[], metavar="WORD", help="add the F1 of each")
+    add_column_flags(captions)
 
     vqa = tasks.add_parser("vqa", help="VQA accuracy")
     vqa.set_defaults(score=_vqa)
     vqa.add_argument("results", type=Path, help="[{question_id, answer}], or the lines of `vlp answer --json`")
     vqa.add_argument("annotations", type=Path, help="VQA's annotation file, or a table of questions and answers")
+    add_column_flags(vqa, captions=False)
 
     dense = tasks.add_parser("dense", help="the ActivityNet challenge's scores, SODA_c and paragraph scores")
     score_dense.add_arguments(dense)
@@ -72,9 +79,16 @@ def _parser() -> Parser:
 
 
 def _captions(options: Namespace) -> None:
-    images = read_captions(options.references)
+    if options.per_image:
+        claim(options.per_image, _is_per_image_file, "--per_image", inputs=[options.results, options.references])
+    images = read_captions(options.references, chosen_columns(options))
     predictions = read_caption_results(options.results, {image.id: image.file for image in images}, options.subset)
     references = {image.id: image.captions for image in _expected(images, predictions.keys(), options)}
+    # A complete results file also has the images whose references were all rejected or blank.
+    uncaptioned = [image.id for image in images if not image.captions and image.id in predictions]
+    report_skipped(options.results, "images that have no reference captions", uncaptioned)
+    for image_id in uncaptioned:
+        del predictions[image_id]
     _check_coverage(predictions, references, "images", options)
 
     scores = score_captions(predictions, references)
@@ -86,7 +100,7 @@ def _captions(options: Namespace) -> None:
 
     if options.per_image:
         rows = [{"image_id": id_, "caption": predictions[id_], **row} for id_, row in per_image.items()]
-        options.per_image.write_text(json.dumps(rows, indent=1) + "\n")
+        write_output(options.per_image, (json.dumps(rows, indent=1) + "\n").encode())
     intervals = scores.intervals() if options.intervals else {}
     if options.json:
         print(json.dumps({**overall, "intervals": intervals} if intervals else overall))
@@ -138,7 +152,7 @@ def _expected(images: Sequence[Captioned], predicted: Collection[Id], options: N
 
 
 def _vqa(options: Namespace) -> None:
-    questions = read_questions(None, options.annotations)
+    questions = read_questions(None, options.annotations, chosen_columns(options))
     predictions = read_answer_results(options.results, [question.id for question in questions], options.subset)
     truths = {question.id: question for question in questions if question.answers}
     _check_coverage(predictions, truths, "questions", options)

@@ -37,8 +37,8 @@ class Shard:
             self._file = location.open("rb", buffering=0)
             weakref.finalize(self, self._file.close)
         status = os.fstat(tar := self._file.fileno())
-        identity = f"{location} {status.st_dev} {status.st_ino} {status.st_size} {status.st_ctime_ns}"
-        self._listing = SharedFile(identity, lambda listing: Contents.find(tar).save(listing))
+        identity = f"{location} {status.st_dev} {status.st_ino} {status.st_size} {status.st_ctime_ns} {rules}"
+        self._listing = SharedFile(identity, lambda listing: Contents.find(tar, rules).save(listing))
         self._contents = Contents.load(io.BytesIO(self._listing.read()))
         self.damage: list[str] = self._contents.damage.tolist()
 

@@ -1,11 +1,15 @@
 """Learning a style from a few captions among many plain ones."""
 
+import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from vlp.data.entries import Entry
-from vlp.data.samples import style_of
+from vlp.data.samples import Borrowed, style_of
+from vlp.data.source import Sample
 from vlp.data.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 _TIMES_AS_OFTEN = 5
 _LEAST_SHARE, _MOST_REPEATS = 0.1, 7
@@ -20,6 +24,24 @@ def styled_again(entries: list[Entry]) -> list[Entry]:
     ]
     every, own = (sum(len(entry.sample.texts) for entry in some) for some in (entries, styled))
     return styled * min(_MOST_REPEATS, int(_LEAST_SHARE * every / max(1, own)) - 1)
+
+
+def with_plain_captions(samples: Sequence[Sample]) -> Sequence[Sample]:
+    """Where most images have only styled captions, return those images with each caption in plain form too.
+
+    A style is asked for by a prompt. Without plain captions, a model that is given no prompt would be untrained.
+    """
+    captioned = [sample for sample in samples if not all(isinstance(text, Borrowed) for text in sample.texts)]
+    with_plain = {sample.key for sample in captioned if not all(map(style_of, sample.texts))}
+    only_styled = {sample.key for sample in captioned} - with_plain
+    if len(only_styled) <= len(with_plain):
+        return samples
+    log.info("%s images have only styled captions, so those are also learned with no style", f"{len(only_styled):,}")
+
+    def with_plain_copies(sample: Sample) -> Sample:
+        return sample._replace(texts=(*sample.texts, *(str(text) for text in sample.texts if style_of(text))))
+
+    return [with_plain_copies(sample) if sample.key in only_styled else sample for sample in samples]
 
 
 def style_tokens(captions: Iterable[str], tokenizer: Tokenizer) -> set[tuple[str, int]]:

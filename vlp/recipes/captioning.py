@@ -8,13 +8,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from vlp.data.annotations import read_captions
+from vlp.data.annotations import Columns, read_captions
 from vlp.data.batch import Batch
 from vlp.data.entries import Entry, located
+from vlp.data.rules import FIRST_RULES
 from vlp.data.samples import Borrowed, Styled, style_of
 from vlp.data.sentences import CaptionWriter
 from vlp.data.source import ListSource, Sample
-from vlp.data.styles import style_tokens, styled_again
+from vlp.data.styles import style_tokens, styled_again, with_plain_captions
 from vlp.data.unpaired import novel_words
 from vlp.errors import UserError
 from vlp.metrics.captions import score_captions
@@ -29,7 +30,7 @@ from vlp.recipes.finetune import Lesson, WritingConfig, limit_words
 from vlp.recipes.finetune_data import FinetuneData
 from vlp.recipes.recipe import word_objective
 from vlp.recipes.topics import topic_table
-from vlp.settings import at_least
+from vlp.settings import at_least, free
 
 
 @dataclass
@@ -38,9 +39,15 @@ class CaptionData(FinetuneData):
 
     Args:
         captions_per_image: Of an image or clip with more, each pass takes this many at random.
+        file_column: In a table, the column that names the files. By default it is found by its name.
+        caption_column: The same for the captions. Several columns may be joined by commas.
+        style_column: The same for each caption's style; `none` reads every caption as plain.
     """
 
     captions_per_image: int = 7
+    file_column: str | None = free(None)
+    caption_column: str | None = free(None)
+    style_column: str | None = free(None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -48,6 +55,14 @@ class CaptionData(FinetuneData):
 
     def extras(self, train: list[Entry]) -> list[Entry]:
         return styled_again(train)
+
+    def captioned_entries(self, annotations: Path, root: Path | None, suffixes: Iterable[str]) -> list[Entry]:
+        """Return the images or clips of an annotation file, found under `root` or else beside that file."""
+        columns = Columns(self.file_column, self.caption_column, self.style_column, flag_prefix="--data.")
+        images = read_captions(annotations, columns, self.rules)
+        records = [(image.id, image.file, image.captions, image.split) for image in images]
+        beside = annotations if annotations.is_dir() else annotations.parent
+        return located(records, root or beside, suffixes, self.rules)
 
 
 @dataclass(kw_only=True)
@@ -77,11 +92,6 @@ class CaptioningConfig(WritingConfig):
             raise UserError("--objective scst improves a captioner; name a finetuned one with --init")
 
 
-def captioned_entries(annotations: Path, root: Path | None, suffixes: Iterable[str]) -> list[Entry]:
-    records = [(one.id, one.file, one.captions, one.split) for one in read_captions(annotations)]
-    return located(records, root or (annotations if annotations.is_dir() else annotations.parent), suffixes)
-
-
 def prepare(model: Model, train: Sequence[Sample], config: CaptioningConfig) -> None:
     model.keep_only(embedder=config.contrastive > 0)
     limit_words(model, config, (model.tokenizer.caption(text) for sample in train for text in sample.texts))
@@ -91,17 +101,22 @@ def prepare(model: Model, train: Sequence[Sample], config: CaptioningConfig) -> 
 
 
 def lesson(model: Model, train: Sequence[Sample], config: CaptioningConfig) -> Lesson:
-    writer = CaptionWriter(model.tokenizer, config.model.max_tokens, config.data.captions_per_image)
-    source = ListSource(train, config.seed)
+    writer = CaptionWriter(model.tokenizer, model.max_tokens, config.data.captions_per_image)
     if config.objective == "scst":
         if any(isinstance(text, Borrowed | Styled) for sample in train for text in sample.texts):
-            raise UserError("--objective scst learns from plain captions alone; leave out styles, labels and text")
-        references, length = (sample.texts for sample in train), config.decoding.max_length
+            raise UserError(
+                "--objective scst learns from plain captions alone; "
+                "leave out labels and text, and styles with --data.style_column none"
+            )
+        references, length = (sample.texts for sample in train), model.decoding.max_length
         objective = SelfCritical(model.network, model.tokenizer, model.vocabulary, references, config.samples, length)
-        return Lesson(objective, writer, source, model.viewer)
+        return Lesson(objective, writer, ListSource(train, config.seed), model.viewer)
     if model.styles:
         tokens = style_tokens((text for sample in train for text in sample.texts), model.tokenizer)
         writer = replace(writer, emphasis=dict.fromkeys(tokens, config.style_weight))
+        if config.data.rules != FIRST_RULES:
+            train = with_plain_captions(train)
+    source = ListSource(train, config.seed)
     return Lesson(
         word_objective(model, config, config.contrastive, config.label_smoothing), writer, source, model.viewer
     )
@@ -126,7 +141,8 @@ def examine(sitting: Sitting, samples: Sequence[Sample]) -> Outcome:
     scores = score_captions(scored, references) if references else None
     per_image = {place: row["CIDEr"] for place, row in scores.per_image.items()} if scores else {}
     marked = [Marked(place, text, references.get(place, ()), per_image.get(place)) for place, text in captions.items()]
-    records = [{"image_id": samples[place].key, "caption": text} for place, text in captions.items()]
+    # A benchmark's server rejects a file that lacks an image, so one that cannot be read gets an empty caption.
+    records = [{"image_id": sample.key, "caption": captions.get(place, "")} for place, sample in enumerate(samples)]
     topics = {samples[place].key: one.topics for place, one in said.items() if one.topics is not None}
     tables = {"Topics": topic_table(model.topics, topics)} if topics else {}
     if not scores:
@@ -144,6 +160,8 @@ def examine(sitting: Sitting, samples: Sequence[Sample]) -> Outcome:
 
 def _say(model: Model, styles: list[str | None], batch: Batch) -> list[_Said]:
     visual, nothing = model.see(batch.inputs), [None] * len(batch.keys)
+    in_references = {style_of(text) for texts in batch.texts for text in texts}
+    styles = [style for style in styles if style is None or style in in_references]  # no other style is scored
     by_style = [[best.text for best, *_ in Describer(model, style=style)(visual)] for style in styles]
     captions = [dict(zip(styles, own, strict=True)) for own in zip(*by_style, strict=True)]
     topics = model.network.topics(visual).cpu().numpy() if model.topics else nothing

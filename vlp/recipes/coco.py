@@ -13,7 +13,7 @@ from vlp.data.splits import Splits, refuse_a_wrong_folder
 from vlp.data.unpaired import with_borrowed_sentences, without_images
 from vlp.errors import UserError
 from vlp.recipes import captioning
-from vlp.recipes.captioning import CaptionData, CaptioningConfig, captioned_entries
+from vlp.recipes.captioning import CaptionData, CaptioningConfig
 from vlp.recipes.finetune import Recipe
 from vlp.settings import free
 
@@ -43,7 +43,7 @@ class Data(CaptionData):
     def entries(self, training: bool) -> dict[Split, list[Entry]]:
         roots = {"val": self.val_images, "test": self.test_images}
         return {
-            split: captioned_entries(file, roots.get(split) or self.images, IMAGE_SUFFIXES)
+            split: self.captioned_entries(file, roots.get(split) or self.images, IMAGE_SUFFIXES)
             for split, file in self.annotation_files.items()
         }
 
@@ -58,7 +58,10 @@ class Data(CaptionData):
         if not self.labels:
             return []
         root = self.label_images or (self.labels if self.labels.is_dir() else self.images or self.labels.parent)
-        entries = located([(*one, "train") for one in read_labels(self.labels)], root, IMAGE_SUFFIXES)
+        records: list[tuple[int | str, str, tuple[str, ...], Split]] = [
+            (*image, "train") for image in read_labels(self.labels, self.rules)
+        ]
+        entries = located(records, root, IMAGE_SUFFIXES, self.rules)
         refuse_a_wrong_folder(entries, "labelled")
         return entries
 

@@ -17,7 +17,7 @@ from vlp.objectives.topics import WithTopics
 from vlp.objectives.words import WordPrediction
 from vlp.pretrained import Model
 from vlp.recipes import captioning
-from vlp.recipes.captioning import CaptionData, CaptioningConfig, captioned_entries
+from vlp.recipes.captioning import CaptionData, CaptioningConfig
 from vlp.recipes.finetune import Lesson, Recipe
 from vlp.recipes.topics import find_topics
 from vlp.settings import at_least, free
@@ -49,11 +49,12 @@ class Data(CaptionData):
             raise UserError("name a split's clips by annotations or by shards, not both")
         shards: dict[Split, str | None] = {"train": self.shards, "val": self.val_shards}
         entries = {
-            split: captioned_entries(file, self.videos, VIDEO_SUFFIXES) for split, file in self.annotation_files.items()
+            split: self.captioned_entries(file, self.videos, VIDEO_SUFFIXES)
+            for split, file in self.annotation_files.items()
         }
         if self.flow:
-            entries = {split: with_flow_from(self.flow, own) for split, own in entries.items()}
-        return entries | {split: in_shards(pattern) for split, pattern in shards.items() if pattern}
+            entries = {split: with_flow_from(self.flow, clips, self.rules) for split, clips in entries.items()}
+        return entries | {split: in_shards(pattern, self.rules) for split, pattern in shards.items() if pattern}
 
     def shapes(self) -> Splits:
         return shapes_splits(self.scenes, captioned_clip)

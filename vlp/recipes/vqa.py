@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import mode
 from typing import Literal
 
-from vlp.data.annotations import read_questions
+from vlp.data.annotations import Columns, read_questions
 from vlp.data.batch import Batch
 from vlp.data.entries import Entry, located
 from vlp.data.files import IMAGE_SUFFIXES
@@ -41,12 +41,14 @@ class Data(FinetuneData):
         test_questions: The same for the test, which need have no answers.
         images: The folder with all the images, in subfolders or not; by default the questions' own. Or stored region
             features: a folder of .npz files, or the bottom-up TSV.
+        file_column: In a table, the column that names the images. By default it is found by its name.
     """
 
     questions: Path | None = free(None)
     val_questions: Path | None = free(None)
     test_questions: Path | None = free(None)
     images: Path | None = free(None)
+    file_column: str | None = free(None)
 
     @property
     def named(self) -> object | None:
@@ -66,7 +68,8 @@ class Data(FinetuneData):
     def _entries(
         self, questions: Path | None, annotations: Path | None, named_as: Split, training: bool
     ) -> list[Entry]:
-        every, by_image = read_questions(questions, annotations), defaultdict(list)
+        columns = Columns(self.file_column, flag_prefix="--data.")
+        every, by_image = read_questions(questions, annotations, columns, self.rules), defaultdict(list)
         if not any(question.text for question in every):
             raise UserError(f"{annotations} has answers but no questions; name the question file too")
         unanswered = {one.id for one in every if training and not one.answers and (one.split or named_as) != "test"}
@@ -80,7 +83,7 @@ class Data(FinetuneData):
             for (file, split), asked in by_image.items()
             for first in range(0, len(asked), MAX_QUESTIONS_AT_ONCE)
         ]
-        return located(records, self.images or Path(questions or annotations or "").parent, IMAGE_SUFFIXES)
+        return located(records, self.images or Path(questions or annotations or "").parent, IMAGE_SUFFIXES, self.rules)
 
 
 @dataclass
@@ -130,7 +133,7 @@ def _examine(sitting: Sitting, samples: Sequence[Sample]) -> Outcome:
         )
         for place, asked, text in answered
     ]
-    records = [{"question_id": asked.id, "answer": text} for _, asked, text in answered]
+    records = _server_records(samples, {asked.id: text for _, asked, text in answered})
     if not scores:
         return Outcome(marked, records, {})
     figures = {"accuracy": scores.accuracy}
@@ -139,6 +142,12 @@ def _examine(sitting: Sitting, samples: Sequence[Sample]) -> Outcome:
     figures |= {f"answer type: {kind}": score for kind, score in scores.by_answer_type.items() if sitting.final}
     figures |= {f"question type: {kind}": score for kind, score in scores.by_question_type.items() if sitting.final}
     return Outcome(marked, records, figures)
+
+
+def _server_records(samples: Sequence[Sample], answers: dict[int | str, str]) -> list[dict[str, int | str]]:
+    """Return a record for every question, as the server demands. One about an unreadable image has an empty answer."""
+    ids = (question.id for sample in samples for question in sample.texts)
+    return [{"question_id": question_id, "answer": answers.get(question_id, "")} for question_id in ids]
 
 
 def _answer(sitting: Sitting, samples: Sequence[Sample]) -> list[tuple[int, Question, str]]:

@@ -64,7 +64,7 @@ def _read_rows(path: Path, columns: Columns, rules: int) -> list[Captioned]:
 def _recognise(path: Path, columns: Columns, rules: int) -> Table | list[Captioned]:
     """Return a table that names its columns, or the rows of any other format."""
     if path.is_dir():
-        return read_folder(path)
+        return read_folder(path, rules)
     text = read_annotations(path)
     if re.fullmatch(MVAD_FILE, path.name, re.IGNORECASE):
         return read_mvad(path.parent)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vlp.data.annotations.fields import SPLITS, as_file
 from vlp.data.annotations.source import files_named, read_lines, read_text, report_skipped
-from vlp.data.files import MEDIA_SUFFIXES, fold, stem_of, suffix_of, walk
+from vlp.data.files import MEDIA_SUFFIXES, fold, stem_of, suffix_of, suffixes_under, walk
 from vlp.data.samples import Captioned
 from vlp.errors import UserError
 
@@ -17,9 +17,9 @@ log = logging.getLogger(__name__)
 MVAD_FILE = r"(train|valid|test)(list|corpus)\.txt"
 
 
-def read_folder(folder: Path) -> list[Captioned]:
+def read_folder(folder: Path, rules: int) -> list[Captioned]:
     has_corpus = any(name[2].lower() == "corpus" for _, name in files_named(MVAD_FILE, folder))
-    return read_mvad(folder) if has_corpus else _read_sidecars(folder)
+    return read_mvad(folder) if has_corpus else _read_sidecars(folder, rules)
 
 
 def read_mvad(folder: Path) -> list[Captioned]:
@@ -47,8 +47,9 @@ def _mvad(split: str, pair: dict[str, Path]) -> Iterator[Captioned]:
             raise UserError(f"{pair['list']}, line {line}: no clip for that line of {pair['corpus']}; name one")
 
 
-def _read_sidecars(folder: Path) -> list[Captioned]:
-    files = [path.relative_to(folder).as_posix() for path in walk([folder], MEDIA_SUFFIXES | {".txt"})]
+def _read_sidecars(folder: Path, rules: int) -> list[Captioned]:
+    suffixes = suffixes_under(rules, MEDIA_SUFFIXES) | {".txt"}
+    files = [path.relative_to(folder).as_posix() for path in walk([folder], suffixes)]
     texts = {file for file in files if suffix_of(file) == ".txt"}
     sidecar_of = _pair_up([file for file in files if file not in texts], texts)
     if not any(sidecar_of.values()):

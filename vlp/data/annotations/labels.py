@@ -9,7 +9,7 @@ from vlp.data.annotations.columns import USUAL_COLUMNS
 from vlp.data.annotations.fields import as_file, as_id
 from vlp.data.annotations.source import expecting, is_json, parse_json, read_annotations, without_garbage_collection
 from vlp.data.annotations.table import Table, headed_table, json_table
-from vlp.data.files import IMAGE_SUFFIXES, walk
+from vlp.data.files import IMAGE_SUFFIXES, suffixes_under, walk
 from vlp.data.rules import CURRENT_RULES
 from vlp.errors import UserError
 
@@ -24,7 +24,7 @@ class Labelled(NamedTuple):
 
 @without_garbage_collection()
 def read_labels(path: Path, rules: int = CURRENT_RULES) -> list[Labelled]:
-    found = _in_folders(path) if path.is_dir() else _in_file(path, read_annotations(path), rules)
+    found = _in_folders(path, rules) if path.is_dir() else _in_file(path, read_annotations(path), rules)
     if not any(found.values()):
         raise UserError(f"{path} labels no images; give a table of file and label, or a folder for each label")
     return [Labelled(*image, tuple(sorted(set(map(_plain, labels)) - {""}))) for image, labels in found.items()]
@@ -33,8 +33,8 @@ def read_labels(path: Path, rules: int = CURRENT_RULES) -> list[Labelled]:
 Found = dict[tuple[int | str, str], list[str]]
 
 
-def _in_folders(root: Path) -> Found:
-    files = (file.relative_to(root) for file in walk([root], IMAGE_SUFFIXES))
+def _in_folders(root: Path, rules: int) -> Found:
+    files = (file.relative_to(root) for file in walk([root], suffixes_under(rules, IMAGE_SUFFIXES)))
     return {(file.as_posix(), file.as_posix()): [file.parts[0]] for file in files if len(file.parts) > 1}
 
 
