@@ -1,6 +1,8 @@
-"""A recipe's settings. Each layer overrides the last: the model's, the recipe's preset, a config file, and flags."""
+"""A recipe's settings. Each layer overrides the last: the model's, the recipe's preset, a config file, and flags.
 
-import argparse
+A run that has begun takes its own `config.yaml` in place of the first two, so it resumes whatever the presets say now.
+"""
+
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -10,13 +12,20 @@ import yaml
 
 from vlp.cli.parser import Parser
 from vlp.errors import UserError
+from vlp.models.config import ModelConfig
 from vlp.pretrained.store import locate, read_blueprint
 from vlp.recipes.recipe import RecipeConfig
+from vlp.train.run import begun_run
 
 Config = TypeVar("Config", bound=RecipeConfig)
 
 _PACKAGE = Path(__file__).parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel, or clone
+
+# These say how a model is trained and not what it is, so they come from the preset even with --init.
+_TRAINING_SWITCHES = ("freeze_tower", "dropout", "max_tokens")
+
+Layer = dict[str, Any]
 
 
 class DataclassParser(jsonargparse.ArgumentParser):
@@ -38,59 +47,91 @@ def parse(kind: type[Config], recipe: str, program: str, arguments: list[str]) -
     )
     parser.add_class_arguments(kind, as_group=False)
     values = parser.get_defaults()
-    for layer in _layers(recipe, known, values.output):
-        values = parser.parse_object(layer, namespace=values)
+    presets = _names(recipe)
+    file = {} if known.config in (None, *presets) else _config_file(Path(known.config), presets)
+    chosen = file | {name: value for name, value in vars(known).items() if value is not None}
+    if known.config in presets:
+        chosen["preset"] = known.config
+    if chosen.get("init") and known.architecture:
+        raise UserError("--architecture cannot be used with --init, whose model has its own")
+
+    output = Path(chosen.get("output") or values.output)
+    stored = _stored_settings(output)
+    if not _continues(stored, chosen):
+        for layer in _preset_layers(recipe, chosen):
+            values = parser.parse_object(layer, namespace=values)
+        stored = {"data": {"rules": stored["data"]["rules"]}} if stored else {}
+    try:
+        values = parser.parse_object(stored, namespace=values)
+    except UserError:
+        raise UserError(
+            f"{output} holds another run, whose config.yaml is not for `{program}`; choose another --output"
+        ) from None
+    values = parser.parse_object(file, namespace=values)
     values = parser.instantiate(parser.parse_args(arguments, namespace=values))
     return kind(**{name: value for name, value in vars(values).items() if name != "config"})
 
 
-def _layers(recipe: str, flags: argparse.Namespace, default_output: Path) -> list[dict[str, Any]]:
-    presets = _names(recipe)
-    file = {} if flags.config in (None, *presets) else _config_file(Path(flags.config), presets)
-    chosen = file | {name: value for name, value in vars(flags).items() if value is not None}
-    preset = flags.config if flags.config in presets else chosen.get("preset")
+def _stored_settings(output: Path) -> Layer:
+    """Return the settings of the run that has begun in `output`, or none if there is no such run."""
+    if not (record := begun_run(output)):
+        return {}
+    stored = _yaml(output / "config.yaml") if (output / "config.yaml").exists() else {}
+    data = stored.get("data", {}) | {"rules": record.settings["--data.rules"]}
+    return stored | {"data": data, "output": str(output)}  # the folder may have moved
+
+
+def _continues(stored: Layer, chosen: Layer) -> bool:
+    """Return whether the command asks for the stored run. If it does not, opening the folder names what differs."""
+    names = [name for name in ("preset", "architecture", "objective") if chosen.get(name)]
+    return "model" in stored and all(chosen[name] == stored.get(name) for name in names)
+
+
+def _preset_layers(recipe: str, chosen: Layer) -> list[Layer]:
+    """Return the layers that a new run starts from."""
     if chosen.get("init"):
-        if flags.architecture:
-            raise UserError("--architecture cannot be used with --init, whose model has its own")
-        model, its_preset = _starting_settings(chosen["init"], Path(chosen.get("output", default_output)))
-        preset = preset or its_preset
+        model, preset = _starting_settings(chosen["init"], chosen.get("preset"))
     else:
-        preset = preset or "tiny"
-        model = _named("models", preset, "--preset") | _named(
-            "models", chosen.get("architecture") or preset, "--architecture"
-        )
+        preset = chosen.get("preset") or "tiny"
+        architecture = chosen.get("architecture") or preset
+        model = _named("models", preset, "--preset") | _named("models", architecture, "--architecture")
+    layers = [{"preset": preset, "model": model}, _named(recipe, preset, "--preset")]
+    if model.get("decoder"):
+        layers.append(_named("classic", preset, "--preset"))
     # An objective may have settings of its own, as self-critical training has a lower rate.
     for_objective = CONFIGS / recipe / str(chosen.get("objective")) / f"{preset}.yaml"
-    layers = [{"preset": preset, "model": model}, _named(recipe, preset, "--preset")]
-    layers += [_named("classic", preset, "--preset")] if model.get("decoder") else []
-    return [*layers, _yaml(for_objective) if for_objective.is_file() else {}, file]
+    return [*layers, _yaml(for_objective)] if for_objective.is_file() else layers
 
 
-def _starting_settings(init: str, output: Path) -> tuple[dict[str, Any], str]:
-    if not Path(init).exists() and (output / "config.yaml").exists():  # a run resumes without what it started from
-        stored = _yaml(output / "config.yaml")
-        return stored["model"], stored["preset"]
-    blueprint, preset = read_blueprint(locate(init))
-    return asdict(blueprint.config), preset
+def _starting_settings(init: str, preset: str | None) -> tuple[Layer, str]:
+    """Return the model's settings for `--init`, and the preset, which by default is that model's own."""
+    blueprint, its_preset = read_blueprint(locate(init))
+    preset = preset or its_preset
+    inherited = {name: value for name, value in asdict(blueprint.config).items() if name not in _TRAINING_SWITCHES}
+    of_preset = asdict(ModelConfig()) | _named("models", preset, "--preset")
+    switches = {name: of_preset[name] for name in _TRAINING_SWITCHES}
+    if switches["max_tokens"]:
+        switches["max_tokens"] = min(switches["max_tokens"], blueprint.stack.positions - 1)
+    return inherited | switches, preset
 
 
 def _names(folder: str) -> list[str]:
     return sorted(path.stem for path in (CONFIGS / folder).glob("*.yaml"))
 
 
-def _named(folder: str, name: str, flag: str) -> dict[str, Any]:
+def _named(folder: str, name: str, flag: str) -> Layer:
     if name not in _names(folder):
         raise UserError(f"{flag} {name} does not exist; choose one of {', '.join(_names(folder))}")
     return _yaml(CONFIGS / folder / f"{name}.yaml")
 
 
-def _config_file(path: Path, presets: list[str]) -> dict[str, Any]:
+def _config_file(path: Path, presets: list[str]) -> Layer:
     if not path.is_file():
         raise UserError(f"--config {path} is neither a file nor a preset ({', '.join(presets)})")
     return _yaml(path)
 
 
-def _yaml(path: Path) -> dict[str, Any]:
+def _yaml(path: Path) -> Layer:
     try:
         settings = yaml.safe_load(path.read_bytes()) or {}
     except yaml.YAMLError as error:

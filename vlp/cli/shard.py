@@ -13,9 +13,11 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from vlp.cli.parser import Parser, positive
 from vlp.data.annotations import read_captions
 from vlp.data.files import IMAGE_SUFFIXES, Folder
-from vlp.data.samples import Captioned
+from vlp.data.rules import DEFAULT_HOLD_OUT, MAX_HOLD_OUT
+from vlp.data.samples import Captioned, Split
 from vlp.data.shard_writer import Encoded, to_jpeg, write_shards
 from vlp.errors import BadSample, UserError
+from vlp.settings import within
 from vlp.system import in_parallel
 
 log = logging.getLogger(__name__)
@@ -25,9 +27,12 @@ Located = tuple[Captioned, Path]
 
 def main(arguments: Sequence[str]) -> None:
     flags = _parse(arguments)
-    samples = _in_split(read_captions(flags.annotations), flags.split, flags.annotations)
-    beside = flags.annotations if flags.annotations.is_dir() else flags.annotations.parent
-    located = _locate(samples, flags.images or beside)
+    images = flags.images or (flags.annotations if flags.annotations.is_dir() else flags.annotations.parent)
+    if not images.is_dir() and flags.annotations.exists():
+        raise UserError(f"{images} is not a folder; point --images at the folder of the images")
+    folder = Folder(images, IMAGE_SUFFIXES)
+    samples = _in_split(read_captions(flags.annotations), folder, flags)
+    located = _locate(samples, folder)
     random.Random(flags.seed).shuffle(located)  # sources are often sorted, and training shuffles only locally
     sizes = write_shards(_encode_all(located, flags.max_side), flags.output, flags.samples_per_shard)
     log.info("wrote %s images in %s shard(s) to %s", f"{sum(sizes):,}", f"{len(sizes):,}", flags.output)
@@ -42,31 +47,64 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--images", type=Path, metavar="DIR", help="where the images are (default: the annotations' folder)")
     add("--output", type=Path, metavar="DIR", required=True, help="a folder that holds no shards yet")
     add("--samples_per_shard", type=positive, metavar="N", default=1000, help="default: %(default)s")
-    add("--split", choices=["train", "val", "test", "all"], default="train", help="default: train, if there are splits")
+    add(
+        "--split",
+        choices=["train", "val", "test", "all"],
+        default="train",
+        help="default: train, which leaves out the images that finetuning validates or tests on",
+    )
+    add(
+        "--hold_out",
+        type=float,
+        metavar="SHARE",
+        default=DEFAULT_HOLD_OUT,
+        help="finetuning's --data.hold_out, for a source with no val split (default: %(default)s)",
+    )
     add("--max_side", type=positive, metavar="N", default=640, help="limit of the shorter side (default: %(default)s)")
     add("--seed", type=int, default=0, help="of the one shuffle (default: %(default)s)")
-    return parser.parse_args(arguments)
+    flags = parser.parse_args(arguments)
+    within(0, MAX_HOLD_OUT, "--", flags, "hold_out")
+    return flags
 
 
-def _in_split(samples: list[Captioned], split: str, source: Path) -> list[Captioned]:
-    splits = sorted({sample.split for sample in samples if sample.split})
-    if split == "all" or (split == "train" and not splits):
-        chosen = samples
-    elif split in splits:
-        chosen = [sample for sample in samples if sample.split == split]
-        log.info("taking the %s split: %s of %s images", split, f"{len(chosen):,}", f"{len(samples):,}")
-    else:
-        raise UserError(f"{source} has no {split} split; give --split {' or '.join([*splits, 'all'])}")
+def _in_split(samples: list[Captioned], folder: Folder, flags: argparse.Namespace) -> list[Captioned]:
+    """Return the samples of the split that is asked for."""
+    chosen = samples
+    if flags.split != "all":
+        by_split = _as_in_finetuning(samples, folder, flags.hold_out)
+        if not (chosen := by_split[flags.split]):
+            others = [split for split in sorted(by_split) if by_split[split]]
+            remedy = f"give --split {' or '.join([*others, 'all'])}"
+            raise UserError(f"{flags.annotations} has no {flags.split} split; {remedy}")
+        counts = f"{len(chosen):,} of {len(samples):,} images"
+        log.info("taking the %s split: %s; --split all takes every one", flags.split, counts)
     if not any(sample.captions for sample in chosen):
-        raise UserError(f"{source} has no captions for these images; give a file of captions, or another --split")
+        raise UserError(
+            f"{flags.annotations} has no captions for these images; give a file of captions, or another --split"
+        )
     return chosen
 
 
-def _locate(samples: list[Captioned], images: Path) -> list[Located]:
-    """The captioned samples whose file exists. The others are named, unless that is all of them."""
-    if not images.is_dir():
-        raise UserError(f"{images} is not a folder; point --images at the folder of the images")
-    folder = Folder(images, IMAGE_SUFFIXES)
+def _as_in_finetuning(samples: list[Captioned], folder: Folder, hold_out: float) -> dict[Split, list[Captioned]]:
+    """Divide the samples as finetuning does. Those with no caption stay in their split, to be named."""
+    # These import torch, for which `--help` and a mistyped flag should not wait.
+    from vlp.data.entries import Entry
+    from vlp.data.source import Sample
+    from vlp.data.splits import divided
+
+    def as_entry(sample: Captioned) -> Entry:
+        try:
+            path = folder.find(sample.file)
+        except BadSample:
+            path = None
+        return Entry(Sample(sample.id, path, sample.captions), sample.split, path)
+
+    ids = divided([as_entry(sample) for sample in samples], hold_out)
+    return {split: [sample for sample in samples if sample.id in ids[split]] for split in ids}
+
+
+def _locate(samples: list[Captioned], folder: Folder) -> list[Located]:
+    """Return the captioned samples whose file exists. The others are named, unless that is all of them."""
     located, faults = [], []
     for sample in samples:
         try:

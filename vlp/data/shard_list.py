@@ -15,6 +15,7 @@ from vlp.data.files import walk
 from vlp.data.redact import is_remote, parts_of, redacted
 from vlp.data.remote import DEFAULT_TIMEOUT, Remote
 from vlp.data.shard import Location, Shard
+from vlp.data.unfinished import refuse_unfinished
 from vlp.errors import UserError, some
 from vlp.system import cache_folder, usable_cores, write_atomically
 
@@ -60,6 +61,7 @@ def find_shards(pattern: str, timeout: float = DEFAULT_TIMEOUT) -> list[Location
         raise UserError(f"no shard is at {some(missing)}; check the path or the pattern")
     # A shard that is named twice is still read once a pass.
     every: list[Location] = [shard for found in matches.values() for shard in found]
+    refuse_unfinished(shard for shard in every if isinstance(shard, Path))
     return list({shard.resolve() if isinstance(shard, Path) else shard: shard for shard in every}.values())
 
 

@@ -1,14 +1,18 @@
-"""A data set for finetuning: samples to train, validate and test on, with no image on both sides."""
+"""Dividing a data set into samples to train, validate and test on, with no image on both sides.
 
-import filecmp
+`vlp shard`, finetuning and `vlp evaluate` all divide a source here, so they hold out the same images.
+"""
+
 import hashlib
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from typing import Any
 
+from vlp.data.copies import copied_images
 from vlp.data.entries import Entry
-from vlp.data.files import coco_number
+from vlp.data.fingerprints import collection_fingerprint
+from vlp.data.rules import CURRENT_RULES, FIRST_RULES
 from vlp.data.samples import Split
 from vlp.data.source import Sample
 from vlp.errors import UserError, some
@@ -16,38 +20,55 @@ from vlp.errors import UserError, some
 log = logging.getLogger(__name__)
 
 Splits = dict[Split, Sequence[Sample]]
-Extra = Callable[[list[Entry]], list[Entry]]
+Named = Mapping[Split, list[Entry]]  # by the split that each flag is for
+Extras = Callable[[list[Entry]], list[Entry]]
 MAX_MISSING_SHARE = 0.5  # beyond this it is the folder that is wrong, not some files
 
 
-def arrange(named: Mapping[Split, list[Entry]], hold_out: float | None, more: Extra = lambda train: []) -> Splits:
-    """The data named as "train" by its own splits, with what is named as "val" or "test" in place of those.
+def for_training(
+    named: Named, hold_out: float, extras: Extras = lambda train: [], rules: int = CURRENT_RULES
+) -> Splits:
+    """Return the splits of a finetuning run. `extras` gives the samples that are only ever trained on.
 
-    Data with no splits is for training, and the share `hold_out` of it validates if nothing else does. With None,
-    nothing is to be trained, and such data is the test set. `more` gives what is only ever trained on.
+    Data with no splits is for training, and the share `hold_out` of it validates if nothing else does.
     """
-    by_split: dict[Split, list[Entry]] = defaultdict(list)
-    for entry in named.get("train", ()):
-        by_split[entry.split or ("test" if hold_out is None else "train")].append(entry)
-    for split in named.keys() - {"train"}:
-        by_split[split] = [entry for entry in named[split] if entry.split == split] or named[split]
+    by_split = _by_split(named, default="train")
     for split, entries in by_split.items():
-        if hold_out is not None or split != "train":
+        refuse_a_wrong_folder(entries, split)
+    train, val = (_with_texts(by_split[split], split) for split in ("train", "val"))
+    if not train:
+        raise UserError("there is nothing to train on: that needs a training split, or an image with text")
+    if not val:
+        train, val = _held_out(train, hold_out, rules)
+    train = _without_copies(train + extras(train), val + by_split["test"], rules)
+    if not any(entry.path or entry.missing for entry in train):
+        raise UserError("every training image is in both training and evaluation; give other images for one of them")
+    return _samples(by_split | {"train": train, "val": val})
+
+
+def for_evaluation(named: Named) -> Splits:
+    """Return the splits to score a saved model on. Data with no splits is the test set."""
+    by_split = _by_split(named, default="test")
+    for split, entries in by_split.items():
+        if split != "train":
             refuse_a_wrong_folder(entries, split)
-    if hold_out is not None:
-        for split in ("train", "val"):
-            by_split[split] = _with_texts(by_split[split], split)
-        if not by_split["val"]:
-            by_split["train"], by_split["val"] = _held_out(by_split["train"], hold_out)
-        if not by_split["train"]:
-            raise UserError("there is nothing to train on: that needs a training split, or two images with text")
-        by_split["train"] += more(by_split["train"])
-        _refuse_overlap(by_split["train"], by_split["val"] + by_split["test"])
-    return {split: [entry.sample for entry in entries] for split, entries in by_split.items() if entries}
+    return _samples(by_split)
 
 
-def identity(splits: Splits) -> str:
-    """What tells this data from any other, wherever its files lie."""
+def divided(entries: list[Entry], hold_out: float) -> dict[Split, set[Any]]:
+    """Return the keys that finetuning on this one source has in each split, with those of entries that lack text."""
+    by_split = _by_split({"train": entries}, default="train")
+    if not any(entry.sample.texts for entry in by_split["val"]):
+        captioned = [entry for entry in by_split["train"] if entry.sample.texts]
+        bare = [entry for entry in by_split["train"] if not entry.sample.texts]
+        kept, by_split["val"] = _held_out(captioned, hold_out, CURRENT_RULES)
+        by_split["train"] = kept + bare
+    by_split["train"] = _without_copies(by_split["train"], by_split["val"] + by_split["test"], CURRENT_RULES)
+    return {split: {entry.sample.key for entry in entries} for split, entries in by_split.items()}
+
+
+def text_identity(splits: Splits) -> str:
+    """Return what tells these ids and texts from any others, wherever their files lie."""
     digest = hashlib.sha256()
     for split in sorted(splits):
         for sample in splits[split]:
@@ -55,22 +76,10 @@ def identity(splits: Splits) -> str:
     return f"{len(splits['train']):,} training samples ({digest.hexdigest()[:8]})"
 
 
-def _with_texts(entries: list[Entry], split: str) -> list[Entry]:
-    if bare := [entry.sample.key for entry in entries if not entry.sample.texts]:
-        log.warning("left %d images with no text out of the %s split: %s", len(bare), split, some(bare))
-    return [entry for entry in entries if entry.sample.texts]
-
-
-def _held_out(entries: list[Entry], share: float) -> tuple[list[Entry], list[Entry]]:
-    """Chosen by name alone, so that every seed and every order of the file validates on the same images."""
-    keys = {ascii(entry.sample.key) for entry in entries}
-    images = sorted(keys, key=lambda key: hashlib.sha256(key.encode()).digest())
-    # CIDEr needs a few images to mean anything, and thousands tell no more than one thousand.
-    count = min(1000, max(round(share * len(images)), min(10, len(images) // 4), 1))
-    chosen = set(images[:count])
-    log.info("No validation data was named, so %d of the %d training images are held out", len(chosen), len(images))
-    kept = [entry for entry in entries if ascii(entry.sample.key) not in chosen]
-    return kept, [entry for entry in entries if ascii(entry.sample.key) in chosen]
+def media_identity(splits: Splits) -> str:
+    """Return what tells these images, clips or stored features from any others, by a sample of each split."""
+    by_split = (collection_fingerprint([sample.media for sample in splits[split]]) for split in sorted(splits))
+    return "-".join(by_split)
 
 
 def refuse_a_wrong_folder(entries: list[Entry], split: str) -> None:
@@ -80,24 +89,52 @@ def refuse_a_wrong_folder(entries: list[Entry], split: str) -> None:
         raise UserError(f"{share} ({missing[0]}); check that folder")
 
 
-def _refuse_overlap(train: list[Entry], held_out: list[Entry]) -> None:
-    """An image is the same by its file, by a copy of the same name, or by its COCO number in any year's naming."""
-    namesakes = defaultdict(list)
-    for entry in train:
-        if entry.path:
-            namesakes[_name(entry.path)].append(entry.path)
-
-    def is_trained_on(path: Path) -> bool:
-        return any(
-            (coco_number(path.name) is not None and "coco" in (path.name + other.name).lower())
-            or path.resolve() == other.resolve()
-            or (path.is_file() and other.is_file() and filecmp.cmp(path, other, shallow=False))
-            for other in namesakes.get(_name(path), ())
-        )
-
-    if both := [entry.path.name for entry in held_out if entry.path and is_trained_on(entry.path)]:
-        raise UserError(f"{len(both):,} images are in both training and evaluation: {some(both)}; remove them from one")
+def _by_split(named: Named, default: Split) -> dict[Split, list[Entry]]:
+    """Divide the data named as "train" by its own splits, and put what is named as "val" or "test" in their place."""
+    by_split: dict[Split, list[Entry]] = defaultdict(list)
+    for entry in named.get("train", ()):
+        by_split[entry.split or default].append(entry)
+    for split in named.keys() - {"train"}:
+        by_split[split] = [entry for entry in named[split] if entry.split == split] or named[split]
+    return by_split
 
 
-def _name(path: Path) -> int | str:
-    return coco_number(path.name) or path.resolve().name
+def _with_texts(entries: list[Entry], split: str) -> list[Entry]:
+    if bare := [entry.sample.key for entry in entries if not entry.sample.texts]:
+        log.warning("left %d images with no text out of the %s split: %s", len(bare), split, some(bare))
+    return [entry for entry in entries if entry.sample.texts]
+
+
+def _held_out(train: list[Entry], share: float, rules: int) -> tuple[list[Entry], list[Entry]]:
+    """Return the entries that stay in training, and those that validate.
+
+    They are chosen by name alone, so that every command, seed and order of the file validates on the same images.
+    """
+    keys = {ascii(entry.sample.key) for entry in train}
+    if len(keys) < 2 or (share == 0 and rules != FIRST_RULES):  # the first rules hold out the least even for 0
+        log.info("No images are held out for validation")
+        return train, []
+    images = sorted(keys, key=lambda key: hashlib.sha256(key.encode()).digest())
+    # CIDEr needs a few images to mean anything, and thousands tell no more than one thousand.
+    least, most = max(1, min(10, len(images) // 4)), min(1000, len(images) - 1)
+    chosen = set(images[: min(most, max(least, round(share * len(images))))])
+    log.info("No validation data was named, so %d of the %d training images are held out", len(chosen), len(images))
+    kept = [entry for entry in train if ascii(entry.sample.key) not in chosen]
+    return kept, [entry for entry in train if ascii(entry.sample.key) in chosen]
+
+
+def _without_copies(train: list[Entry], evaluation: list[Entry], rules: int) -> list[Entry]:
+    """Return the training entries whose images are not also evaluated on, and name the others."""
+    copies = copied_images(train, evaluation)
+    if not copies:
+        return train
+    names = some(sorted(copies), most=100)
+    if rules == FIRST_RULES:
+        log.warning("This run began with %d evaluation images in training, and keeps them: %s", len(copies), names)
+        return train
+    log.warning("left %d images out of training that are also in validation or test: %s", len(copies), names)
+    return [entry for entry in train if entry.path not in copies]
+
+
+def _samples(by_split: Named) -> Splits:
+    return {split: [entry.sample for entry in entries] for split, entries in by_split.items() if entries}

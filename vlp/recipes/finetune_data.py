@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vlp.data.entries import Entry
+from vlp.data.rules import DEFAULT_HOLD_OUT, MAX_HOLD_OUT
 from vlp.data.samples import Split
-from vlp.data.splits import Splits, arrange, identity
+from vlp.data.splits import Splits, for_evaluation, for_training, media_identity, text_identity
 from vlp.recipes.recipe import DataConfig
 from vlp.settings import at_least, free, within
 
@@ -19,7 +20,8 @@ class FinetuneData(DataConfig, ABC):
         annotations: The file, or folder, that says what is in each image. Its own splits are used if it has any.
         val_annotations: Separate validation data.
         test_annotations: Separate test data.
-        hold_out: With no validation data, this share of the training images is used for it.
+        hold_out: With no validation data, this share of the training images is used for it. With 0 nothing is
+            validated, and the last model is kept.
         cache: Where a frozen tower's features are kept. By default in ~/.cache/vlp.
         cache_gb: The most that may be there. Features that do not fit are computed at every step.
     """
@@ -27,13 +29,13 @@ class FinetuneData(DataConfig, ABC):
     annotations: Path | None = free(None)
     val_annotations: Path | None = free(None)
     test_annotations: Path | None = free(None)
-    hold_out: float = 0.1
+    hold_out: float = DEFAULT_HOLD_OUT
     cache: Path | None = free(None)
     cache_gb: float = free(30.0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        within(0, 0.9, "--data.", self, "hold_out")
+        within(0, MAX_HOLD_OUT, "--data.", self, "hold_out")
         at_least(0, "--data.", self, "cache_gb")
 
     @property
@@ -50,13 +52,23 @@ class FinetuneData(DataConfig, ABC):
         }
         return {split: file for split, file in files.items() if file}
 
-    def read(self, training: bool) -> Splits:
+    def read(self, training: bool, split: Split | None = None) -> Splits:
+        """Return the samples of each split. An evaluation names the `split` that it was asked for, if any."""
         entries = self.entries(training)
-        return arrange(entries, self.hold_out if training else None, self.extras) if entries else self.shapes()
+        if not entries:
+            return self.shapes()
+        if training:
+            return for_training(entries, self.hold_out, self.extras, self.rules)
+        has_val = "val" in entries or any(entry.split == "val" for entry in entries.get("train", ()))
+        if split in ("train", "val") and "train" in entries and not has_val:  # divide it as finetuning does
+            return for_training(self.entries(training=True), self.hold_out, rules=self.rules)
+        return for_evaluation(entries)
 
     def identity(self, splits: Splits) -> dict[str, str]:
         """Return, by flag, what tells this data from any other wherever its files lie."""
-        return {"--data.annotations": identity(splits) if self.named else "the built-in shapes"}
+        if not self.named:
+            return {"--data.annotations": "the built-in shapes"}
+        return {"--data.annotations": text_identity(splits), "the content of the pictures": media_identity(splits)}
 
     def extras(self, train: list[Entry]) -> list[Entry]:
         """What is trained on beside the annotations."""

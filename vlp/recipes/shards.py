@@ -1,6 +1,5 @@
 """Pretraining's data: shards, a mixture of them, or the built-in shapes."""
 
-import hashlib
 import logging
 import re
 from dataclasses import dataclass
@@ -9,14 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from vlp.data.copies import copied_shards
+from vlp.data.fingerprints import local_shards_fingerprint, remote_shards_fingerprint, short_digest
 from vlp.data.mixture import Mixture
 from vlp.data.redact import parts_of, redacted
-from vlp.data.remote import DEFAULT_TIMEOUT
+from vlp.data.remote import DEFAULT_TIMEOUT, Remote
+from vlp.data.rules import FIRST_RULES
 from vlp.data.shapes.samples import Shapes
 from vlp.data.shard_list import Counted, list_shards
 from vlp.data.shard_source import ShardSource
 from vlp.data.source import FirstOf, ListSource, Source
-from vlp.errors import UserError
+from vlp.errors import UserError, some
 from vlp.recipes.recipe import DataConfig
 from vlp.settings import at_least, free
 from vlp.train.world import World
@@ -38,7 +40,8 @@ class ShardsConfig(DataConfig):
         shards: WebDataset shards: a brace pattern of paths, URLs or pipe: commands, a glob or a folder. Join several
             sources with `::`.
         weights: Each source's share of the samples, as in 3::1. Without them, a pass has every sample once.
-        val_shards: Held-out shards, for the validation loss and sample captions.
+        val_shards: Held-out shards, for the validation loss and sample captions. They are never trained on, even if
+            --data.shards names them or copies of them.
         val_samples: How many of their samples are used.
         captions_per_image: Of an image with more, each pass takes this many at random.
         remote_timeout: The seconds that a transfer may go with no new bytes, before it is tried again.
@@ -67,20 +70,38 @@ class ShardsConfig(DataConfig):
         patterns = parts_of(self.shards) if self.weights else [self.shards]
         weights = self._weights(len(patterns))
         lists = [self._listed(pattern, world) for pattern in patterns]
+        val_shards = self._listed(self.val_shards, world) if self.val_shards else []
+        if val_shards:
+            lists = [world.by_leader(partial(self._without_copies, shards, val_shards)) for shards in lists]
         sources = [ShardSource(shards, batch_size, seed, self.skip_uncounted) for shards in lists]
         for pattern, source, weight in zip(patterns, sources, weights, strict=False):
             share = float(weight / sum(weights))
             passes = share * sum(map(len, sources)) / len(source)
             log.info("%s: %.1f%% of the samples, %.2f passes an epoch", redacted(pattern), 100 * share, passes)
-        held_out = None
-        if self.val_shards:
-            whole = ShardSource(self._listed(self.val_shards, world), 1, 0, self.skip_uncounted)
-            held_out = FirstOf(whole, self.val_samples)
+        held_out = FirstOf(ShardSource(val_shards, 1, 0, self.skip_uncounted), self.val_samples) if val_shards else None
         train = Mixture(sources, weights, batch_size) if len(sources) > 1 else sources[0]
         return Sources(train, held_out, world.by_leader(partial(_identity, lists)))
 
     def _listed(self, pattern: str, world: World) -> list[Counted]:
         return world.by_leader(partial(list_shards, pattern, self.remote_timeout))
+
+    def _without_copies(self, shards: list[Counted], val_shards: list[Counted]) -> list[Counted]:
+        """Return the shards of one source that are not also validated on, and name the others."""
+        copies = copied_shards(shards, val_shards)
+        if not copies:
+            return shards
+        names = sorted(map(str, copies))
+        if self.rules == FIRST_RULES:
+            log.warning("This run began with validation shards in training, and keeps them: %s", some(names, most=100))
+            return shards
+        kept = [shard for shard in shards if shard.location not in copies]
+        if not kept:
+            raise UserError(
+                f"a source in --data.shards holds only shards that are in --data.val_shards too ({some(names)}); "
+                "validate on other shards, such as those of `vlp shard --split val`"
+            )
+        log.warning("left %d shards out of training that are in --data.val_shards: %s", len(names), some(names, 100))
+        return kept
 
     def _weights(self, sources: int) -> list[Fraction]:
         if not self.weights:
@@ -101,12 +122,15 @@ def _identity(lists: list[list[Counted]]) -> dict[str, str]:
     every = [shard for shards in lists for shard in shards]
     named = [[(location.name, samples) for location, samples in shards] for shards in lists]
     total = sum(shard.samples for shard in every)
-    identity = {"--data.shards": f"{total:,} samples in {len(every):,} shards ({_digest(named)})"}
-    sizes = [location.stat().st_size for location, _ in every if isinstance(location, Path)]
-    if len(sizes) == len(every):
-        identity["the size of --data.shards"] = f"{sum(sizes):,} bytes ({_digest(sizes)})"
+    identity = {"--data.shards": f"{total:,} samples in {len(every):,} shards ({short_digest(named)})"}
+    files = [location for location, _ in every if isinstance(location, Path)]
+    remotes = [location for location, _ in every if isinstance(location, Remote)]
+    # Shards may move to or from a server, and a fact that a run's record lacks is not compared.
+    if not remotes:
+        sizes = [file.stat().st_size for file in files]
+        identity["the size of --data.shards"] = f"{sum(sizes):,} bytes ({short_digest(sizes)})"
+    if files:
+        identity[f"the content of {len(files):,} local --data.shards"] = local_shards_fingerprint(files)
+    if remotes:
+        identity[f"the content of {len(remotes):,} remote --data.shards"] = remote_shards_fingerprint(remotes)
     return identity
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:8]

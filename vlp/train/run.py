@@ -6,12 +6,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
+from vlp.data.fingerprints import file_fingerprint, short_digest
 from vlp.data.redact import redacted
+from vlp.data.rules import FIRST_RULES
 from vlp.errors import UserError
+from vlp.outputs import claim_folder
+from vlp.pretrained.store import locate
 from vlp.settings import fixed_settings
 from vlp.system import locked, write_atomically
 from vlp.train.checkpoints import Checkpoint, list_checkpoints, newest_good_checkpoint
@@ -19,9 +23,20 @@ from vlp.train.world import World
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RECORD = "run.json"
-_RESULTS = ("config.yaml", "metrics.jsonl", "checkpoints", "model", "model.safetensors", "scores.json", "report.html")
+_RESULTS = (
+    *("config.yaml", "metrics.jsonl", "checkpoints", "model", "model.safetensors", ".start", ".partial"),
+    *("predictions", "scores.json", "summary.json", "report.html"),
+)
+_WEIGHT_PIECES = 1024  # that are read of each file of the starting model, 4 MB in all
+
+
+class Record(NamedTuple):
+    """What `run.json` holds. A folder that has one is vlp's, with all the results in it."""
+
+    finished: bool
+    settings: dict[str, Any]  # all that must stay the same: settings by their flags, and the data's fingerprints
 
 
 @dataclass(frozen=True)
@@ -32,27 +47,33 @@ class Run:
     checkpoint: Checkpoint | None
 
     def finish(self) -> None:
-        record = self.folder / _RECORD
-        self.world.by_leader(lambda: _write_json(record, json.loads(record.read_bytes()) | {"finished": True}))
+        def mark() -> None:
+            record = read_record(self.folder)
+            assert record
+            _write_record(self.folder, record._replace(finished=True))
+
+        self.world.by_leader(mark)
 
 
 @contextmanager
 def open_run(folder: Path, config: Any, data: dict[str, str], world: World) -> Iterator[Run]:
     """Claim the folder for a new run, or for the same run again.
 
-    `data` says, by flag, what the data is wherever it lies. It must match, like every setting that is not `free`.
+    `data` says, by flag, what the data is wherever it lies. It must match, like the starting weights and every setting
+    that is not `free`.
     """
     with ExitStack() as held:
 
         def claim() -> tuple[bool, Checkpoint | None]:
-            settings = _plain(fixed_settings(config) | data)
-            _check_owner(folder, settings)  # before anything is written into it
+            settings = _plain(fixed_settings(config) | data | _starting_weights(config.init))
+            _same_run(folder, settings)  # before anything is written into it
             held.enter_context(locked(folder))
-            if _check_owner(folder, settings):
+            earlier = _same_run(folder, settings)
+            if earlier and earlier.finished:
                 log.info("%s is already finished; nothing was changed", folder)
                 return True, None
             checkpoint = newest_good_checkpoint(folder / "checkpoints")
-            _write_json(folder / _RECORD, {"format_version": FORMAT_VERSION, "finished": False, "settings": settings})
+            _write_record(folder, Record(False, (earlier.settings if earlier else {}) | settings))
             as_yaml = yaml.safe_dump(_without_credentials(_plain(asdict(config))), sort_keys=False, allow_unicode=True)
             write_atomically(folder / "config.yaml", as_yaml.encode())
             return False, checkpoint
@@ -60,31 +81,58 @@ def open_run(folder: Path, config: Any, data: dict[str, str], world: World) -> I
         yield Run(folder, world, *world.by_leader(claim))
 
 
-def _check_owner(folder: Path, settings: dict[str, Any]) -> bool:
-    """Refuse a folder that holds another run's work. Returns whether this run is finished."""
-    if not (folder / _RECORD).exists():
-        if found := [name for name in _RESULTS if (folder / name).exists()]:
-            raise UserError(f"{folder} already holds {found[0]}, which is not this run's; choose another --output")
-        return False
+def read_record(folder: Path) -> Record | None:
+    """Return the record of the run in `folder`, in today's format, or None if there is no run."""
+    path = folder / _RECORD
+    if not path.exists():
+        return None
     try:
-        record = json.loads((folder / _RECORD).read_bytes())
-    except ValueError:
-        raise UserError(f"{folder / _RECORD} is damaged; restore it, or choose another --output") from None
-    if record["format_version"] > FORMAT_VERSION:
-        raise UserError(f"{folder} was written by a newer vlp (format {record['format_version']}); upgrade vlp")
-    before = record["settings"]
-    changed = [flag for flag in before if settings.get(flag, before[flag]) != before[flag]]
-    if changed and _has_begun(folder):
-        changes = "; ".join(f"{flag} was {before[flag]} and is now {settings.get(flag)}" for flag in changed[:4])
-        raise UserError(f"{folder} holds another run: {changes}. Use its settings to resume, or another --output")
-    return bool(record["finished"])
+        stored = json.loads(path.read_bytes())
+        version = int(stored["format_version"])
+        if version > FORMAT_VERSION:
+            raise UserError(f"{folder} was written by a newer vlp (format {version}); upgrade vlp")
+        record = Record(bool(stored["finished"]), dict(stored["settings"]))
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged, or is not vlp's; restore it, or choose another --output") from None
+    if version == 1:
+        record.settings.setdefault("--data.rules", FIRST_RULES)
+    return record
 
 
-def _has_begun(folder: Path) -> bool:
-    """A run that failed before its first step has left nothing to protect."""
-    metrics = folder / "metrics.jsonl"
+def begun_run(folder: Path) -> Record | None:
+    """Return the record of the run in `folder`, unless it failed before its first step and left nothing to protect."""
+    record, metrics = read_record(folder), folder / "metrics.jsonl"
+    if record is None:
+        return None
     has_lines = metrics.exists() and metrics.stat().st_size > 0
-    return has_lines or (folder / "model").exists() or bool(list_checkpoints(folder / "checkpoints"))
+    return record if has_lines or (folder / "model").exists() or list_checkpoints(folder / "checkpoints") else None
+
+
+def _same_run(folder: Path, settings: dict[str, Any]) -> Record | None:
+    """Return the record of this run if it has begun. Refuse a folder that holds anyone else's work."""
+    if not (folder / _RECORD).exists():
+        claim_folder(folder, _RESULTS)
+    if not (record := begun_run(folder)):
+        return None
+    before = record.settings
+    if changed := [flag for flag in before if settings.get(flag, before[flag]) != before[flag]]:
+        changes = "; ".join(f"{flag} was {before[flag]} and is now {settings[flag]}" for flag in changed[:4])
+        raise UserError(
+            f"{folder} holds another run: {changes}. Use its settings and data to resume, or another --output"
+        )
+    return record
+
+
+def _starting_weights(init: Path | None) -> dict[str, str]:
+    """Return the fingerprint of the weights that `--init` names, if they are on disk. A run resumes without them."""
+    if not (init and init.expanduser().exists()):
+        return {}
+    try:
+        files = sorted(locate(init).glob("model*.safetensors"))
+    except UserError:  # the folder has been emptied
+        return {}
+    fingerprints = [file_fingerprint(file, _WEIGHT_PIECES) for file in files]
+    return {"the content of --init": short_digest(fingerprints)} if files else {}
 
 
 def _without_credentials(settings: dict[str, Any]) -> dict[str, Any]:
@@ -96,5 +144,6 @@ def _plain(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
 
 
-def _write_json(path: Path, value: Any) -> None:
-    write_atomically(path, json.dumps(value, indent=1).encode())
+def _write_record(folder: Path, record: Record) -> None:
+    stored = {"format_version": FORMAT_VERSION, **record._asdict()}
+    write_atomically(folder / _RECORD, json.dumps(stored, indent=1).encode())
