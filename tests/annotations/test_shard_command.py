@@ -24,7 +24,7 @@ def picture(format="JPEG", mode="RGB", size=(48, 32), **options):
 
 
 def shard(annotations, output, *flags):
-    main([str(annotations), "--output", str(output), *map(str, flags)])
+    main([str(annotations), "--output", str(output), "--hold_out=0", *map(str, flags)])
 
 
 def stock(output):

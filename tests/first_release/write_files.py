@@ -7,7 +7,6 @@ others. This script is the only file here that uses that commit's internals.
 import json
 import multiprocessing
 import os
-import shutil
 import sys
 import tarfile
 from importlib import import_module

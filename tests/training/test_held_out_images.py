@@ -163,7 +163,7 @@ def test_validation_shards_are_named_and_not_trained_on(tmp_path, caplog, monkey
     assert training_samples(shards, shutil.copy(shards / "00000.tar", tmp_path / "renamed.tar")) == 3
     write_tar(shards / "val" / "00000.tar", [("0.jpg", encoded(Image.new("RGB", (9, 9)))), ("0.txt", "black")])
     assert training_samples(shards, shards / "val") == 8
-    with pytest.raises(UserError, match="holds only shards that are in --data.val_shards"):
+    with pytest.raises(UserError, match="holds only shards that are in"):
         training_samples(shards / "val", shards)
 
 

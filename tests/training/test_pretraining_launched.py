@@ -44,8 +44,9 @@ TWO_RANKS = {
 def flags(tmp_path_factory):
     """A pass is 49 samples, so its last step has one sample, and nothing for the other rank. One is broken."""
     shards = write_shapes_shards(tmp_path_factory.mktemp("shards"), [30, 19], broken={7})
+    val = write_shapes_shards(tmp_path_factory.mktemp("val"), [19])
     return [
-        *SMALL_MODEL, f"--data.shards={shards}", f"--data.val_shards={shards}/00001.tar", "--patch_drop=0.5",
+        *SMALL_MODEL, f"--data.shards={shards}", f"--data.val_shards={val}", "--patch_drop=0.5",
         f"--train.steps={STEPS}", "--train.batch_size=16", "--train.log_every=1",
         "--train.save_every=3", "--train.threads=1",
     ]  # fmt: skip

@@ -3,6 +3,7 @@
 A run that has begun takes its own `config.yaml` in place of the first two, so it resumes whatever the presets say now.
 """
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -11,6 +12,7 @@ import jsonargparse
 import yaml
 
 from vlp.cli.parser import Parser
+from vlp.data.redact import without_credentials
 from vlp.errors import UserError
 from vlp.models.config import ModelConfig
 from vlp.pretrained.store import locate, read_blueprint
@@ -67,7 +69,10 @@ def parse(kind: type[Config], recipe: str, program: str, arguments: list[str]) -
         raise UserError(
             f"{output} holds another run, whose config.yaml is not for `{program}`; choose another --output"
         ) from None
-    values = parser.parse_object(file, namespace=values)
+    try:
+        values = parser.parse_object(file, namespace=values)
+    except UserError as error:  # the parser repeats a wrong value, which may hold a password
+        raise UserError(without_credentials(str(error), list(_texts_in(file)))) from None
     values = parser.instantiate(parser.parse_args(arguments, namespace=values))
     return kind(**{name: value for name, value in vars(values).items() if name != "config"})
 
@@ -115,6 +120,15 @@ def _starting_settings(init: str, preset: str | None) -> tuple[Layer, str]:
     return inherited | switches, preset
 
 
+def _texts_in(value: object) -> Iterator[str]:
+    """Yield every string among a layer's values, at any depth."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(inner)
+
+
 def _names(folder: str) -> list[str]:
     return sorted(path.stem for path in (CONFIGS / folder).glob("*.yaml"))
 
@@ -133,7 +147,8 @@ def _config_file(path: Path, presets: list[str]) -> Layer:
 
 def _yaml(path: Path) -> Layer:
     try:
-        settings = yaml.safe_load(path.read_bytes()) or {}
+        with path.open("rb") as file:  # given a file, PyYAML does not quote the faulty line, which may hold a password
+            settings = yaml.safe_load(file) or {}
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(settings, dict):

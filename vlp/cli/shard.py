@@ -3,19 +3,20 @@
 import argparse
 import logging
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from vlp.cli.columns import add_column_flags, chosen_columns
 from vlp.cli.parser import Parser, positive
 from vlp.data.annotations import read_captions
-from vlp.data.files import IMAGE_SUFFIXES, Folder
+from vlp.data.files import IMAGE_SUFFIXES, Folder, Found
 from vlp.data.rules import DEFAULT_HOLD_OUT, MAX_HOLD_OUT
 from vlp.data.samples import Captioned, Split
-from vlp.data.shard_writer import Encoded, to_jpeg, write_shards
+from vlp.data.shard_writer import Encoded, claim_shard_folder, to_jpeg, write_shards
 from vlp.errors import BadSample, UserError
 from vlp.settings import within
 from vlp.system import in_parallel
@@ -27,12 +28,14 @@ Located = tuple[Captioned, Path]
 
 def main(arguments: Sequence[str]) -> None:
     flags = _parse(arguments)
+    claim_shard_folder(flags.output)
+    listed = read_captions(flags.annotations, chosen_columns(flags))
     images = flags.images or (flags.annotations if flags.annotations.is_dir() else flags.annotations.parent)
-    if not images.is_dir() and flags.annotations.exists():
+    if not images.is_dir():
         raise UserError(f"{images} is not a folder; point --images at the folder of the images")
-    folder = Folder(images, IMAGE_SUFFIXES)
-    samples = _in_split(read_captions(flags.annotations), folder, flags)
-    located = _locate(samples, folder)
+    found = Folder(images, IMAGE_SUFFIXES).find_all(sample.file for sample in listed)
+    samples = _in_split(listed, found, flags)
+    located = _locate(samples, found)
     random.Random(flags.seed).shuffle(located)  # sources are often sorted, and training shuffles only locally
     sizes = write_shards(_encode_all(located, flags.max_side), flags.output, flags.samples_per_shard)
     log.info("wrote %s images in %s shard(s) to %s", f"{sum(sizes):,}", f"{len(sizes):,}", flags.output)
@@ -62,16 +65,17 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     add("--max_side", type=positive, metavar="N", default=640, help="limit of the shorter side (default: %(default)s)")
     add("--seed", type=int, default=0, help="of the one shuffle (default: %(default)s)")
+    add_column_flags(parser)
     flags = parser.parse_args(arguments)
     within(0, MAX_HOLD_OUT, "--", flags, "hold_out")
     return flags
 
 
-def _in_split(samples: list[Captioned], folder: Folder, flags: argparse.Namespace) -> list[Captioned]:
+def _in_split(samples: list[Captioned], found: Mapping[str, Found], flags: argparse.Namespace) -> list[Captioned]:
     """Return the samples of the split that is asked for."""
     chosen = samples
     if flags.split != "all":
-        by_split = _as_in_finetuning(samples, folder, flags.hold_out)
+        by_split = _as_in_finetuning(samples, found, flags.hold_out)
         if not (chosen := by_split[flags.split]):
             others = [split for split in sorted(by_split) if by_split[split]]
             remedy = f"give --split {' or '.join([*others, 'all'])}"
@@ -85,32 +89,27 @@ def _in_split(samples: list[Captioned], folder: Folder, flags: argparse.Namespac
     return chosen
 
 
-def _as_in_finetuning(samples: list[Captioned], folder: Folder, hold_out: float) -> dict[Split, list[Captioned]]:
+def _as_in_finetuning(
+    samples: list[Captioned], found: Mapping[str, Found], hold_out: float
+) -> dict[Split, list[Captioned]]:
     """Divide the samples as finetuning does. Those with no caption stay in their split, to be named."""
     # These import torch, for which `--help` and a mistyped flag should not wait.
     from vlp.data.entries import Entry
     from vlp.data.source import Sample
     from vlp.data.splits import divided
 
-    def as_entry(sample: Captioned) -> Entry:
-        try:
-            path = folder.find(sample.file)
-        except BadSample:
-            path = None
-        return Entry(Sample(sample.id, path, sample.captions), sample.split, path)
-
-    ids = divided([as_entry(sample) for sample in samples], hold_out)
+    paths = {file: path for file, path in found.items() if isinstance(path, Path)}
+    entries = [
+        Entry(Sample(sample.id, None, sample.captions), sample.split, paths.get(sample.file)) for sample in samples
+    ]
+    ids = divided(entries, hold_out)
     return {split: [sample for sample in samples if sample.id in ids[split]] for split in ids}
 
 
-def _locate(samples: list[Captioned], folder: Folder) -> list[Located]:
+def _locate(samples: list[Captioned], found: Mapping[str, Found]) -> list[Located]:
     """Return the captioned samples whose file exists. The others are named, unless that is all of them."""
-    located, faults = [], []
-    for sample in samples:
-        try:
-            located.append((sample, folder.find(sample.file)))
-        except BadSample as error:
-            faults.append(str(error))
+    located = [(sample, path) for sample in samples if isinstance(path := found[sample.file], Path)]
+    faults = [str(fault) for sample in samples if isinstance(fault := found[sample.file], BadSample)]
     if not located:
         raise UserError(f"found none of the {len(samples):,} images ({faults[0]}); point --images at their folder")
     for fault in faults + [f"{sample.file} has no caption" for sample, _ in located if not sample.captions]:

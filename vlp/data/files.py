@@ -87,9 +87,7 @@ def holds_any(folder: Path, suffixes: Collection[str]) -> bool:
 def _report_skipped_media(folder: Path, files: list[str]) -> None:
     if files:
         counts = ", ".join(f"{count:,} {suffix}" for suffix, count in Counter(map(suffix_of, files)).most_common())
-        log.warning(
-            "%s: skipped images or videos that cannot be used here (%s): %s", folder, counts, some(files)
-        )
+        log.warning("%s: skipped images or videos that cannot be used here (%s): %s", folder, counts, some(files))
 
 
 def _descend(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:

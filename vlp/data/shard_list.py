@@ -6,6 +6,7 @@ import json
 import logging
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from braceexpand import braceexpand
 from vlp.data.files import walk
 from vlp.data.redact import is_remote, parts_of, redacted
 from vlp.data.remote import DEFAULT_TIMEOUT, Remote
+from vlp.data.rules import CURRENT_RULES
 from vlp.data.shard import Location, Shard
 from vlp.data.unfinished import refuse_unfinished
 from vlp.errors import UserError, some
@@ -29,19 +31,20 @@ class Counted(NamedTuple):
     samples: int
 
 
-def list_shards(pattern: str, timeout: float = DEFAULT_TIMEOUT) -> list[Counted]:
-    """The shards that hold any samples, with their counts."""
+def list_shards(pattern: str, timeout: float = DEFAULT_TIMEOUT, rules: int = CURRENT_RULES) -> list[Counted]:
+    """Return the shards that hold any samples, with their counts."""
     counts = published_counts(find_shards(pattern, timeout))
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:  # this also finds a remote shard that is missing
         asked = [location for location in counts if counts[location] is None or isinstance(location, Remote)]
-        entries = dict(zip(asked, threads.map(_cache_entry, asked), strict=True))
+        entries = dict(zip(asked, threads.map(partial(_cache_entry, rules=rules), asked), strict=True))
     counts |= {
         shard: int(entry.read_text()) for shard, entry in entries.items() if not counts[shard] and entry.exists()
     }
     if unknown := [location for location, count in counts.items() if count is None]:
         log.info("Counting the samples in %d shards that have no count file", len(unknown))
         with ProcessPoolExecutor(min(len(unknown), usable_cores())) as pool:
-            for location, (count, damage) in zip(unknown, pool.map(_count, unknown), strict=True):
+            counted = pool.map(partial(_count, rules=rules), unknown)
+            for location, (count, damage) in zip(unknown, counted, strict=True):
                 counts[location] = _noted(location, count, damage, entries[location])
     if empty := [location for location, count in counts.items() if not count]:
         if len(empty) == len(counts):
@@ -107,16 +110,16 @@ def _read_json(file: Location | None) -> dict[str, Any]:
         raise UserError(f"the count file {file} is damaged; delete it, and the samples will be counted") from None
 
 
-def _cache_entry(shard: Location) -> Path:
+def _cache_entry(shard: Location, rules: int) -> Path:
     if isinstance(shard, Remote):
         identity = f"{shard.address}:{shard.version()}"
     else:
         identity = f"{shard.resolve()}:{shard.stat().st_size}:{shard.stat().st_mtime_ns}"
-    return cache_folder() / "counts-1" / hashlib.sha256(identity.encode(errors="replace")).hexdigest()
+    return cache_folder() / f"counts-{rules}" / hashlib.sha256(identity.encode(errors="replace")).hexdigest()
 
 
-def _count(location: Location) -> tuple[int, list[str]]:
-    shard = Shard(location)
+def _count(location: Location, rules: int) -> tuple[int, list[str]]:
+    shard = Shard(location, rules)
     return len(shard), shard.damage
 
 

@@ -9,6 +9,7 @@ from functools import lru_cache
 
 from vlp.data.order import BLOCK, LaneOrder, chunk_and_lanes
 from vlp.data.remote import Remote
+from vlp.data.rules import CURRENT_RULES
 from vlp.data.shard import Location, Shard
 from vlp.data.shard_list import Counted
 from vlp.data.source import Sample
@@ -39,10 +40,18 @@ class ShardSource:
     While a lane is in one remote shard, the next is fetched.
     """
 
-    def __init__(self, shards: list[Counted], batch_size: int, seed: int, skip_uncounted: bool = False) -> None:
+    def __init__(
+        self,
+        shards: list[Counted],
+        batch_size: int,
+        seed: int,
+        skip_uncounted: bool = False,
+        rules: int = CURRENT_RULES,
+    ) -> None:
         allow_many_open_files()
         counts = [shard.samples for shard in shards]
         self._shards, self._total, self._skip_uncounted = shards, sum(counts), skip_uncounted
+        self._rules = rules
         self._order = lru_cache(maxsize=2)(lambda epoch: LaneOrder(counts, batch_size, seed, epoch))
         self._held: dict[int, _Held] = {}
         chunk, lanes = chunk_and_lanes(batch_size)
@@ -77,7 +86,7 @@ class ShardSource:
             result.set_exception(error)
 
     def _checked(self, location: Location, count: int) -> Shard:
-        shard = Shard(location)
+        shard = Shard(location, self._rules)
         if shard.damage:
             log.warning("%s: %s", location, some(shard.damage))
         if len(shard) > count:

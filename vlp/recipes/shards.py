@@ -73,17 +73,19 @@ class ShardsConfig(DataConfig):
         val_shards = self._listed(self.val_shards, world) if self.val_shards else []
         if val_shards:
             lists = [world.by_leader(partial(self._without_copies, shards, val_shards)) for shards in lists]
-        sources = [ShardSource(shards, batch_size, seed, self.skip_uncounted) for shards in lists]
+        sources = [ShardSource(shards, batch_size, seed, self.skip_uncounted, self.rules) for shards in lists]
         for pattern, source, weight in zip(patterns, sources, weights, strict=False):
             share = float(weight / sum(weights))
             passes = share * sum(map(len, sources)) / len(source)
             log.info("%s: %.1f%% of the samples, %.2f passes an epoch", redacted(pattern), 100 * share, passes)
-        held_out = FirstOf(ShardSource(val_shards, 1, 0, self.skip_uncounted), self.val_samples) if val_shards else None
+        held_out = None
+        if val_shards:
+            held_out = FirstOf(ShardSource(val_shards, 1, 0, self.skip_uncounted, self.rules), self.val_samples)
         train = Mixture(sources, weights, batch_size) if len(sources) > 1 else sources[0]
         return Sources(train, held_out, world.by_leader(partial(_identity, lists)))
 
     def _listed(self, pattern: str, world: World) -> list[Counted]:
-        return world.by_leader(partial(list_shards, pattern, self.remote_timeout))
+        return world.by_leader(partial(list_shards, pattern, self.remote_timeout, self.rules))
 
     def _without_copies(self, shards: list[Counted], val_shards: list[Counted]) -> list[Counted]:
         """Return the shards of one source that are not also validated on, and name the others."""
