@@ -5,8 +5,6 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from server import Server
 
 # Tests run in two processes, and two that each spin on both cores are far slower than two on one each.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -52,6 +50,8 @@ def vlp_command(capfd):
 
 @pytest.fixture
 def server():
+    from server import Server
+
     with Server() as running:
         yield running
 
@@ -79,6 +79,8 @@ def saved_model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
+    from playwright.sync_api import sync_playwright
+
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs Chromium, as .ci/run installs it")
     with sync_playwright() as playwright:
@@ -88,6 +90,8 @@ def browser():
 @pytest.fixture
 def page(browser):
     """It must show no error, and ask for nothing but what the test opens."""
+    from playwright.sync_api import expect
+
     page, faults, asked = browser.new_context(permissions=["clipboard-read", "clipboard-write"]).new_page(), [], []
     page.set_default_timeout(60_000)
     expect.set_options(timeout=60_000)

@@ -14,7 +14,6 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import av
 import psutil
 import torch
 import yaml
@@ -45,6 +44,8 @@ def encoded(image=None, format="JPEG", **options):
 
 def write_clip(path, pictures=None, rate=12):
     """By default a second of shapes."""
+    import av
+
     pictures = pictures or [sample.media for sample in Shapes("clip", 12)]
     with av.open(path, "w") as container:
         stream = container.add_stream("mpeg4", rate=rate, width=pictures[0].width, height=pictures[0].height)
@@ -140,8 +141,13 @@ def environment(**more):
     return os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": ""} | more
 
 
+def program(name):
+    """Return the path of an installed command. On an offline node the launchers lie apart from Python."""
+    return shutil.which(name, path=environment()["PATH"])
+
+
 def deepspeed(ranks=1):
-    return [BIN / "deepspeed", "--num_gpus", str(ranks), "--master_port", free_port()]
+    return [program("deepspeed"), "--num_gpus", str(ranks), "--master_port", free_port()]
 
 
 def accelerate(ranks=1):
@@ -149,9 +155,9 @@ def accelerate(ranks=1):
     return ["env", "ACCELERATE_USE_CPU=true", BIN / "accelerate", "launch", "--num_processes", str(ranks), *several]
 
 
-def launch(*command, check=True):
+def launch(*command, check=True, **variables):
     done = subprocess.run(
-        list(map(str, command)), cwd=ROOT, env=environment(), capture_output=True, text=True, timeout=3600
+        list(map(str, command)), cwd=ROOT, env=environment(**variables), capture_output=True, text=True, timeout=3600
     )
     assert not check or done.returncode == 0, done.stderr[-3000:]
     return done
@@ -178,12 +184,12 @@ def _hear_ctrl_c():
 
 
 @contextmanager
-def started(command, output, lines, log=None):
+def started(command, output, lines, log=None, **variables):
     """The launcher's process, once the run has logged `lines` steps. On leaving, all that it started is killed."""
     process = subprocess.Popen(
         list(map(str, command)),
         cwd=ROOT,
-        env=environment(),
+        env=environment(**variables),
         stdout=subprocess.DEVNULL,
         stderr=log,
         preexec_fn=_hear_ctrl_c,

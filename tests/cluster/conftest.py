@@ -26,8 +26,9 @@ MpiDefault=none
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
-NodeName=north NodeHostname={host} NodeAddr=127.0.0.1 Port=7101 CPUs=4
-NodeName=south NodeHostname={host} NodeAddr=127.0.0.1 Port=7102 CPUs=4
+GresTypes=gpu
+NodeName=north NodeHostname={host} NodeAddr=127.0.0.1 Port=7101 CPUs=4 Gres=gpu:4
+NodeName=south NodeHostname={host} NodeAddr=127.0.0.1 Port=7102 CPUs=4 Gres=gpu:4
 PartitionName=both Nodes=north,south Default=YES
 """
 
@@ -37,6 +38,9 @@ class Cluster:
         self._home, self._held, self._inside = home, held, []
         self._environment = environment(SLURM_CONF=str(home / "slurm.conf"))
         (home / "slurm.conf").write_text(CONFIGURATION.format(home=home, host=socket.gethostname().partition(".")[0]))
+        for index in range(4):  # Slurm deals out these stand-ins as it would GPUs.
+            (home / f"gpu{index}").symlink_to(os.devnull)
+        (home / "gres.conf").write_text(f"Name=gpu File={home}/gpu[0-3]\n")
 
     def start(self):
         keeper = self._daemon("unshare", "--net", "sleep", "infinity")

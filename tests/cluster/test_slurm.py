@@ -1,6 +1,8 @@
 """The shipped job scripts, on a real Slurm."""
 
 import json
+import shlex
+from pathlib import Path
 
 import pytest
 import torch
@@ -60,3 +62,32 @@ def test_the_time_limit_itself_requeues_and_scancel_ends_it(slurm, tmp_path):
     steps = history(tmp_path / "run", "step")
     assert steps == list(range(1, len(steps) + 1))
     assert (tmp_path / "run" / "checkpoints" / f"step-{steps[-1]:08d}").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "gpus_by_node"),
+    [
+        ("--nodes=2 --ntasks-per-node=4 --gpus-per-task=1", [4, 4]),
+        ("--nodes=2 --gpus-per-node=4 --ntasks-per-gpu=1", [4, 4]),
+        ("--gpus=8 --ntasks-per-gpu=1", [4, 4]),
+        ("--ntasks=6 --gpus-per-task=1", [2, 4]),
+        ("--nodes=2 --gpus-per-node=3 --gpu-bind=single:1", [3, 3]),
+        ("--nodes=2 --gres=gpu:2", [2, 2]),
+    ],
+)
+def test_each_nodes_task_sees_all_of_the_jobs_gpus_there(slurm, tmp_path, options, gpus_by_node):
+    program = "from vlp.slurm.job import start_on_each_node\n"
+    program += "exit(start_on_each_node(['printenv', 'CUDA_VISIBLE_DEVICES'], {}).wait())"
+    script = f"--wrap=python -c {shlex.quote(program)}"
+    job = slurm.run("sbatch", "--parsable", "--output=log", "--error=errors", *options.split(), script, folder=tmp_path)
+    assert slurm.outcome(job) == ("COMPLETED", "0:0", 0), (tmp_path / "errors").read_text()
+    assert sorted(len(line.split(",")) for line in (tmp_path / "log").read_text().split()) == gpus_by_node
+
+
+def test_a_job_whose_gpus_do_not_work_fails_and_is_not_requeued(slurm, tmp_path):
+    if torch.cuda.device_count() or list(Path("/dev").glob("nvidia[0-9]*")):
+        pytest.skip("this machine has real GPUs")
+    job = slurm.submit(tmp_path, ["--gpus-per-node=4"], "pretrain.sbatch", *SHORT)
+    assert slurm.outcome(job) == ("FAILED", "1:0", 0)
+    assert "error: GPUs are visible, but torch" in (tmp_path / "log").read_text()
+    assert not (tmp_path / "run").exists()

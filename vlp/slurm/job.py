@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 MAX_FRUITLESS_STARTS = 5
 _SECONDS_TO_REQUEUE = 20
+# Through these variables `srun` would inherit how the job's GPUs are dealt to tasks, and give our task only one share.
+_TASK_LAYOUT = re.compile(r"SLURM_(NTASKS_PER_\w+|(GPUS|TRES)_PER_(TASK|SOCKET)|(GPU|TRES)_BIND)")
 
 
 def run_job(arguments: list[str]) -> None:
@@ -45,31 +47,28 @@ def run_job(arguments: list[str]) -> None:
 
 def _run_nodes(arguments: list[str], stop_file: Path) -> int | None:
     """The exit status, or None if the run was asked to stop and is still busy when the time is all but up."""
-    nodes, here = os.environ["SLURM_JOB_NUM_NODES"], os.environ["SLURMD_NODENAME"]
+    here = os.environ["SLURMD_NODENAME"]
     hosts = sorted(_scontrol("show", "hostnames").split(), key=lambda host: host != here)
     address = re.search(r"NodeAddr=(\S+)", _scontrol("show", "node", here))
     with socket.socket() as reserved:  # while it is bound no other job is given this port, but torchrun can listen
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("", 0))
         rendezvous = [",".join(hosts), address[1] if address else here, str(reserved.getsockname()[1])]
-        srun = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole", "--cpu-bind=none"]
-        step = subprocess.Popen(
-            [
-                *srun,
-                "--kill-on-bad-exit",
-                "--export=ALL",
-                sys.executable,
-                "-m",
-                "vlp.slurm.node",
-                *rendezvous,
-                *arguments,
-            ],
-            env=os.environ | {STOP_FILE_VARIABLE: str(stop_file)},
-        )
+        command = [sys.executable, "-m", "vlp.slurm.node", *rendezvous, *arguments]
+        step = start_on_each_node(command, {STOP_FILE_VARIABLE: str(stop_file)})
         while not (stop_file.exists() and time.time() > _time_limit(stop_file) - _SECONDS_TO_REQUEUE):
             with suppress(subprocess.TimeoutExpired):
                 return step.wait(1)
     return None
+
+
+def start_on_each_node(command: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
+    """Start one task on each node, with all of the job's GPUs and cores there, however `sbatch` was asked for them."""
+    nodes = os.environ["SLURM_JOB_NUM_NODES"]
+    inherited = {name: value for name, value in os.environ.items() if not _TASK_LAYOUT.fullmatch(name)}
+    layout = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole", "--cpu-bind=none"]
+    srun = ["srun", *layout, "--kill-on-bad-exit", "--export=ALL"]
+    return subprocess.Popen([*srun, *command], env=inherited | variables)
 
 
 def _time_limit(stop_file: Path) -> float:

@@ -9,7 +9,7 @@ import torch
 from vlp.extras import require
 from vlp.models.packed import HAS_BF16
 from vlp.settings import at_least, free, within
-from vlp.train.world import DEFAULT_TIMEOUT
+from vlp.train.rendezvous import DEFAULT_TIMEOUT
 
 
 @dataclass
@@ -30,8 +30,8 @@ class TrainConfig:
         precision: With auto, bf16 where the hardware has it.
         zero_stage: In pretraining, 1 shares Adam's state among the ranks, and 2 the gradients too.
         activation_checkpointing: Trade a third more arithmetic for far less memory.
-        compile: Use `torch.compile`. By default only on a GPU.
-        threads: For each rank. By default the usable cores over the node's ranks.
+        compile: Use `torch.compile`. By default only on a GPU whose node has a compiler.
+        threads: For each rank. By default your OMP_NUM_THREADS, or the usable cores over the node's ranks.
         max_bad_share: Stop when more of the samples than this are unreadable.
         timeout: The job ends when a rank is silent, or stuck on one batch, for this many seconds.
         save_every: Steps between checkpoints. By default as often as costs 1% of the time, and at most once a minute.

@@ -16,7 +16,8 @@ from vlp.objectives.objective import Objective
 from vlp.train.config import TrainConfig
 from vlp.train.engine import Engine
 from vlp.train.optimizer import adamw, start_at
-from vlp.train.world import World, start_process_group
+from vlp.train.rendezvous import start_process_group
+from vlp.train.world import World
 
 _BUCKET = 25_000_000  # elements; DeepSpeed's own 500 million would hold 2 GB, and wait for the whole backward pass
 
@@ -28,7 +29,7 @@ class DeepSpeedEngine(Engine):
         super().__init__(objective, config, world)
         exact = {name: parameter.data for name, parameter in self.trained.items()}
         self.optimizer = adamw(objective.network, config)
-        with _starting_deepspeed(world) as deepspeed:
+        with _starting_deepspeed(world, config.timeout) as deepspeed:
             self._zero = deepspeed.utils
             self._engine, *_ = deepspeed.initialize(
                 model=objective, optimizer=self.optimizer, config=_settings(config, world), dist_init_required=False
@@ -64,7 +65,7 @@ class DeepSpeedEngine(Engine):
 
 
 @contextmanager
-def _starting_deepspeed(world: World) -> Iterator[Any]:
+def _starting_deepspeed(world: World, timeout: float) -> Iterator[Any]:
     """Imported only now, so that a wrong flag or a missing shard is reported seconds sooner."""
     os.environ["DS_ACCELERATOR"] = world.device.type
     # Its logger then writes to standard error. It also tries to link optional libraries, and shows the linker's errors.
@@ -74,7 +75,9 @@ def _starting_deepspeed(world: World) -> Iterator[Any]:
     deepspeed.utils.logger.setLevel(logging.ERROR)
     # On a CPU it would first spend a minute and a half compiling this, and it needs a compiler. Plain gloo serves.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    start_process_group(world.device)
+    start_process_group(world.device, timeout)
+    # It would otherwise clone the default group, and the clone would have torch's time-out in place of ours.
+    deepspeed.utils.groups._WORLD_GROUP = distributed.group.WORLD
     launched = "LOCAL_RANK" in os.environ
     os.environ.setdefault("LOCAL_RANK", "0")
     try:
@@ -102,6 +105,7 @@ def _settings(config: TrainConfig, world: World) -> dict[str, Any]:
         "train_micro_batch_size_per_gpu": 1,  # the loop marks each step's last micro-batch, and scales the loss
         "gradient_clipping": config.max_grad_norm,
         "bf16": {"enabled": config.precision == "bf16", "check_grad_overflow": config.zero_stage == 2},
+        "timers": {"throughput": {"enabled": False}},  # This timer waits for the GPU at every micro-batch.
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
         "zero_optimization": {

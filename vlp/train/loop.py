@@ -14,6 +14,7 @@ from torch import Tensor
 from vlp.data.batch import Batch
 from vlp.data.loader import Loader
 from vlp.data.order import Purpose, generator
+from vlp.errors import UserError
 from vlp.models.flops import training_flops
 from vlp.objectives.objective import Objective
 from vlp.pretrained import Model
@@ -22,11 +23,13 @@ from vlp.train.checkpoints import MOMENTS_FILE, Files, Progress, save_checkpoint
 from vlp.train.config import TrainConfig
 from vlp.train.engine import EngineType
 from vlp.train.guards import GradientWatch, check_bad_share
+from vlp.train.hardware import why_compiling_fails
 from vlp.train.journal import Figures, Journal
 from vlp.train.meter import Meter
 from vlp.train.optimizer import learning_rate
 from vlp.train.run import Run
 from vlp.train.stopping import Stopped, StopRequest
+from vlp.train.world import World
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +58,7 @@ class _Trainer:
         self.stop = StopRequest(self.world)
         if config.activation_checkpointing:
             task.model.network.recompute_activations()
-        if self.world.device.type == "cuda" if config.compile is None else config.compile:
+        if _should_compile(config.compile, self.world):
             task.model.network.compile_blocks()
         updates = self.progress.step - self.progress.skipped_steps
         self.engine = engine_type(task.objective.train(), config, self.world, updates)
@@ -167,6 +170,22 @@ class _Trainer:
             root, keep = self.run.folder / "checkpoints", self.config.keep_checkpoints
             self.world.by_leader(lambda: save_checkpoint(root, self.progress, files, keep))
         self.next_save = time.monotonic() + max(60, 100 * (time.monotonic() - began))
+
+
+def _should_compile(asked: bool | None, world: World) -> bool:
+    """Return whether all ranks compile. By default they do on GPUs, if every node is able to."""
+    wanted = world.device.type == "cuda" if asked is None else asked
+    if not wanted:
+        return False
+    reasons = world.gather([why_compiling_fails(world.device)])
+    for rank, reason in enumerate(reasons):
+        if reason:
+            problem = f"torch.compile cannot run on the node of rank {rank}: {reason}"
+            if asked:
+                raise UserError(f"{problem}; install gcc, g++ and Python's headers, or set --train.compile false")
+            log.info("Training uncompiled, since %s", problem)
+            return False
+    return True
 
 
 def _seed_dropout(seed: int) -> None:

@@ -1,6 +1,5 @@
 """The processes of a run, whichever launcher started them, and how they agree."""
 
-import atexit
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -15,11 +14,12 @@ from torch import distributed
 
 from vlp.errors import UserError
 from vlp.system import keep_freed_memory, usable_cores
+from vlp.train.hardware import choose_device, requested_threads
+from vlp.train.rendezvous import DEFAULT_TIMEOUT, start_process_group
 from vlp.train.watchdog import Watchdog
 
 T = TypeVar("T")
 
-DEFAULT_TIMEOUT = 900.0
 _MOST_TOTALS = 32
 
 
@@ -36,10 +36,9 @@ class World:
     def join(cls, threads: int | None = None, timeout: float = DEFAULT_TIMEOUT) -> "World":
         rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
-        device = _device(int(os.environ.get("LOCAL_RANK", 0)))
+        device = choose_device(int(os.environ.get("LOCAL_RANK", 0)))
         cores = max(1, usable_cores() // local_size)
-        # Launchers export OMP_NUM_THREADS=1, which would leave a CPU run on one core.
-        torch.set_num_threads(threads or (cores if device.type == "cpu" else 1))
+        torch.set_num_threads(threads or requested_threads() or (cores if device.type == "cpu" else 1))
         keep_freed_memory()
         if rank:
             logging.getLogger("vlp").setLevel(logging.WARNING)
@@ -97,25 +96,9 @@ def _connected(rank: int, size: int, device: torch.device, timeout: float) -> tu
     """Ranks wait for each other through `hosts` for as long as the watchdog knows that all are alive."""
     hosts = heartbeats = None
     if size > 1:
-        start_process_group(device, max(timeout, DEFAULT_TIMEOUT) + 60)  # so that the watchdog speaks first
+        start_process_group(device, timeout)
         hosts = distributed.new_group(backend="gloo", timeout=timedelta(days=7))
         heartbeats = distributed.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
     watchdog = Watchdog()
     watchdog.start(rank, timeout, heartbeats)
     return hosts, watchdog
-
-
-def start_process_group(device: torch.device, timeout: float = DEFAULT_TIMEOUT) -> None:
-    if not distributed.is_initialized():
-        alone = int(os.environ.get("WORLD_SIZE", 1)) == 1  # one process needs no address and no port
-        place: dict[str, Any] = {"store": distributed.HashStore(), "rank": 0, "world_size": 1} if alone else {}
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        distributed.init_process_group(backend, timeout=timedelta(seconds=timeout), **place)
-        atexit.register(lambda: distributed.destroy_process_group() if distributed.is_initialized() else None)
-
-
-def _device(local_rank: int) -> torch.device:
-    if not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true":
-        return torch.device("cpu")
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
