@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tarfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -206,6 +206,21 @@ def started(command, output, lines, log=None, **variables):
                 member.kill()
         process.wait()
         wait_until_gone(family)
+
+
+@contextmanager
+def two_ranks(*arguments, **variables):
+    """Start two ranks with no launcher, so that nothing but the ranks themselves can end them."""
+    port = free_port()
+    with ExitStack() as held:
+        ranks = []
+        for rank in "01":
+            place = environment(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+            place |= variables
+            command = [sys.executable, *map(str, arguments)]
+            ranks.append(held.enter_context(subprocess.Popen(command, cwd=ROOT, env=place, stderr=-1, text=True)))
+            held.callback(ranks[-1].kill)
+        yield ranks
 
 
 @contextmanager

@@ -1,21 +1,101 @@
-"""The GPU path. It needs no download."""
+"""The GPU path of every recipe. It needs no download, and only the packages that an offline node is given."""
 
 import copy
+import json
+import os
 
 import pytest
 import torch
-from helpers import SMALL_MODEL, history, new_model, rewound
+from helpers import (
+    ROOT,
+    SMALL_MODEL,
+    deepspeed,
+    history,
+    launch,
+    new_model,
+    rewound,
+    two_ranks,
+)
 
 import vlp
+from vlp.cli import main
 from vlp.data.loader import Loader, PatchDrop, Share
 from vlp.data.sentences import CaptionWriter
 from vlp.data.shapes.samples import Shapes
 from vlp.data.source import ListSource
+from vlp.metrics import java
 from vlp.objectives.words import WordPrediction
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
 
+# The presets for GPUs have a ViT, whose blocks are what is compiled.
+VIT = ["--model.tower=test_vit", '--model.tower_options={"patch_size": 8}', "--model.pool=2"]
+SHORT = [*SMALL_MODEL, "--data.scenes=16", "--train.batch_size=8", "--train.micro_batch_size=4", "--data.workers=0"]
+SHORT += ["--train.steps=4", "--train.save_every=2", "--train.eval_every=4", "--train.log_every=1"]
+PRETRAIN = ["pretrain", *VIT, "--data.val_samples=8"]
+RECIPES = {
+    "pretrain": [*PRETRAIN, "--patch_drop=0.5", "--data.workers=2"],
+    "zero2": [*PRETRAIN, "--train.zero_stage=2", "--train.activation_checkpointing=true"],
+    "contrastive": [*PRETRAIN, "--contrastive=1"],
+    "coco": ["finetune", "coco", "--init={init}"],
+    "frozen": ["finetune", "coco", "--init={init}", "--model.freeze_tower=true"],
+    "scst": ["finetune", "coco", "--init={init}", "--objective=scst"],
+    "video": ["finetune", "video", "--init={init}"],
+    "vqa": ["finetune", "vqa", "--init={init}"],
+    "vqa_write": ["finetune", "vqa", "--init={init}", "--objective=write"],
+    "dense": ["finetune", "dense", "--init={init}", "--model.window=12"],
+    "ground": ["finetune", "ground", "--init={init}"],
+    "up_down": ["finetune", "coco", "--architecture=up_down"],
+}
+# NCCL refuses two ranks on one card, so there they use gloo.
+ON_ONE_GPU = "import runpy, torch; torch.distributed.init_process_group('gloo'); runpy.run_path('tests/several.py')"
 
+
+@pytest.fixture(autouse=True)
+def fresh_compiler_and_no_java(monkeypatch):
+    """Dynamo stops compiling a function after eight graphs in a process, and METEOR takes ten seconds to start."""
+    torch.compiler.reset()
+    monkeypatch.setattr(java, "lacking", lambda metric: "not wanted")
+
+
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    output = tmp_path_factory.mktemp("pretrained")
+    flags = ["--train.steps=20", "--train.save_every=20", "--train.eval_every=20", "--train.compile=false"]
+    main([*PRETRAIN, *SHORT, *flags, "--contrastive=1", f"--output={output}"])
+    return output / "model"
+
+
+def command_of(name, init):
+    words = [word.replace("{init}", str(init)) for word in RECIPES[name]]
+    first_flag = next(index for index, word in enumerate(words) if word.startswith("--"))
+    return [*words[:first_flag], *SHORT, *words[first_flag:]]
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_each_recipe_trains_and_resumes(vlp_command, tmp_path, pretrained, name):
+    command = [*command_of(name, pretrained), "--train.precision=bf16", "--model.dropout=0.1", "--train.compile=false"]
+    assert "cuda in bf16" in vlp_command(*command, "--output", tmp_path / "whole").err
+    rewound(tmp_path / "whole", tmp_path / "half", 2)
+    assert "Resuming after step 2" in vlp_command(*command, "--output", tmp_path / "half").err
+    whole, resumed = history(tmp_path / "whole"), history(tmp_path / "half")
+    assert len(whole) == len(resumed) == 4
+    assert resumed[2] == pytest.approx(whole[2], abs=1e-3)  # Later steps depend on the order of a GPU's atomic sums.
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("name", [name for name in RECIPES if name != "up_down"])
+def test_each_recipe_compiles_by_default_and_equals_the_uncompiled_run(vlp_command, tmp_path, pretrained, name):
+    command = [*command_of(name, pretrained), "--train.precision=bf16", "--train.steps=2"]
+    assert "Training uncompiled" not in vlp_command(*command, "--output", tmp_path / "compiled").err
+    if name == "scst":  # Rounding changes which captions are sampled, so the two runs cannot be compared.
+        assert torch.tensor(history(tmp_path / "compiled", "grad_norm")).isfinite().tolist() == [True, True]
+        return
+    vlp_command(*command, "--train.compile=false", "--output", tmp_path / "plain")
+    assert history(tmp_path / "compiled") == pytest.approx(history(tmp_path / "plain"), rel=0.02)
+
+
+@pytest.mark.compiled
 def test_a_compiled_bf16_step_is_the_cpus_and_never_waits_for_the_device():
     model = new_model(tower="test_vit", tower_options={"patch_size": 8}, pool=2, width=64)
     writer = CaptionWriter(model.tokenizer, 40, bidirectional_share=0.25)
@@ -42,31 +122,45 @@ def test_a_compiled_bf16_step_is_the_cpus_and_never_waits_for_the_device():
     (expected := plain(batch)["loss"]).backward()
     assert loss.item() == pytest.approx(expected.item(), rel=0.01)
     ours, theirs = (
-        torch.cat([value.grad.flatten().float().cpu() for value in one.parameters()]) for one in (fast, plain)
+        torch.cat([value.grad.flatten().float().cpu() for value in model.parameters()]) for model in (fast, plain)
     )
     assert torch.cosine_similarity(ours, theirs, dim=0) > 0.99
 
 
-@pytest.mark.parametrize(
-    "recipe",
-    [
-        ["pretrain"],
-        ["pretrain", "--train.zero_stage=2"],
-        ["finetune", "coco", "--objective=scst"],
-        ["finetune", "video"],
-        ["finetune", "vqa"],
-    ],
-)
-def test_each_recipe_trains_and_resumes(vlp_command, tmp_path, recipe):
-    flags = [*SMALL_MODEL, "--data.scenes=64", "--train.steps=8", "--train.log_every=1", "--train.save_every=4"]
-    flags += ["--train.precision=bf16", "--model.dropout=0.1", "--train.compile=false"]
-    assert "cuda in bf16" in vlp_command(*recipe, *flags, "--output", tmp_path / "whole").err
-    rewound(tmp_path / "whole", tmp_path / "half", 4)
-    vlp_command(*recipe, *flags, "--output", tmp_path / "half")
-    assert history(tmp_path / "half")[:5] == pytest.approx(history(tmp_path / "whole")[:5], abs=1e-3)
-
-
-def test_captions_are_the_cpus(saved_model):
+def test_a_loaded_model_gives_the_cpus_results(pretrained, tmp_path):
     images = [sample.media for sample in Shapes("test", 8)]
-    on_cpu, on_gpu = (vlp.load(saved_model, device).caption(images, beam_size=3) for device in ("cpu", "cuda"))
-    assert [one.confidence for one in on_gpu] == pytest.approx([one.confidence for one in on_cpu], rel=0.01)
+
+    def results(device):
+        model, folder = vlp.load(pretrained, device), tmp_path / device  # Each folder gets an index of its own.
+        assert model.device.type == device
+        folder.mkdir()
+        for number, image in enumerate(images):
+            image.save(folder / f"{number}.png")
+        return {
+            "confidences": [caption.confidence for caption in model.caption(images, beam_size=3)],
+            "losses": model.explain(images[0], "a red circle").losses.flatten().tolist(),
+            "cosines": [match.score for match in model.find("a red circle", folder).matches],
+        }
+
+    on_cpu, on_gpu = results("cpu"), results("cuda")
+    for name, expected in on_cpu.items():
+        assert on_gpu[name] == pytest.approx(expected, rel=0.01, abs=1e-3), name
+
+
+def test_two_ranks_train_as_one_does(vlp_command, tmp_path, pretrained):
+    flags = ["--train.compile=false", "--data.workers=0", "--train.precision=bf16"]
+    commands = {name: [*command_of(name, pretrained), *flags] for name in ("pretrain", "zero2", "coco", "vqa")}
+    on_two = json.dumps([[*command, f"--output={tmp_path / name}"] for name, command in commands.items()])
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
+    if torch.cuda.device_count() > 1:
+        log = launch(*deepspeed(2), ROOT / "tests" / "several.py", on_two, CUDA_VISIBLE_DEVICES=gpus).stderr
+    else:
+        with two_ranks("-c", ON_ONE_GPU, on_two, LOCAL_RANK="0", CUDA_VISIBLE_DEVICES=gpus) as ranks:
+            log, other_log = (rank.communicate(timeout=400)[1] for rank in ranks)
+            assert [rank.returncode for rank in ranks] == [0, 0], log + other_log
+    assert log.count("2 × cuda") == len(commands)
+    for name, command in commands.items():
+        vlp_command(*command, "--output", tmp_path / "alone" / name)
+        for figure in ("loss", "grad_norm"):
+            alone = history(tmp_path / "alone" / name, figure)
+            assert history(tmp_path / name, figure) == pytest.approx(alone, rel=0.05), (name, figure)

@@ -2,24 +2,20 @@
 
 import json
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
 from helpers import (
     BIN,
-    ROOT,
     SMALL_MODEL,
     deepspeed,
-    environment,
     free_port,
     history,
     launch,
     logged_steps,
     started,
+    two_ranks,
     wait_for,
     wait_until_gone,
     write_shapes_shards,
@@ -41,20 +37,6 @@ def test_ranks_save_and_stop_on_ctrl_c_or_when_the_launcher_is_gone(tmp_path, ra
         launcher.send_signal(number)
         wait_until_gone(family)
     assert_last_step_is_saved(tmp_path)
-
-
-@contextmanager
-def two_ranks(*arguments):
-    """With no launcher, so that nothing but the ranks themselves can end them."""
-    port = free_port()
-    with ExitStack() as held:
-        ranks = []
-        for rank in "01":
-            place = environment(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
-            command = [sys.executable, *map(str, arguments)]
-            ranks.append(held.enter_context(subprocess.Popen(command, cwd=ROOT, env=place, stderr=-1, text=True)))
-            held.callback(ranks[-1].kill)
-        yield ranks
 
 
 def test_a_rank_that_waits_for_a_batch_still_saves_and_stops(tmp_path):

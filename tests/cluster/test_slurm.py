@@ -69,10 +69,10 @@ def test_the_time_limit_itself_requeues_and_scancel_ends_it(slurm, tmp_path):
     [
         ("--nodes=2 --ntasks-per-node=4 --gpus-per-task=1", [4, 4]),
         ("--nodes=2 --gpus-per-node=4 --ntasks-per-gpu=1", [4, 4]),
-        ("--gpus=8 --ntasks-per-gpu=1", [4, 4]),
         ("--ntasks=6 --gpus-per-task=1", [2, 4]),
         ("--nodes=2 --gpus-per-node=3 --gpu-bind=single:1", [3, 3]),
         ("--nodes=2 --gres=gpu:2", [2, 2]),
+        ("--nodes=2 --ntasks-per-node=2 --gpus-per-task=1 --exclusive", [4, 4]),
     ],
 )
 def test_each_nodes_task_sees_all_of_the_jobs_gpus_there(slurm, tmp_path, options, gpus_by_node):

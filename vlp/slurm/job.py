@@ -67,8 +67,18 @@ def start_on_each_node(command: list[str], variables: dict[str, str]) -> subproc
     nodes = os.environ["SLURM_JOB_NUM_NODES"]
     inherited = {name: value for name, value in os.environ.items() if not _TASK_LAYOUT.fullmatch(name)}
     layout = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--whole", "--cpu-bind=none"]
-    srun = ["srun", *layout, "--kill-on-bad-exit", "--export=ALL"]
+    srun = ["srun", *layout, *_all_gpus(), "--kill-on-bad-exit", "--export=ALL"]
     return subprocess.Popen([*srun, *command], env=inherited | variables)
+
+
+def _all_gpus() -> list[str]:
+    """Return the option that asks for all of the job's GPUs, if Slurm would otherwise apply --gpus-per-task."""
+    job = _scontrol("show", "job", "--details", os.environ["SLURM_JOB_ID"])
+    allocated = re.search(r"\bJOB_GRES=(\S+)", job)
+    if not (allocated and re.search(r"\bTresPerTask=\S*gpu", job)):
+        return []
+    counts = re.findall(r"\bgpu(?::[^:,]+)?:(\d+)(?=,|\(|$)", allocated[1])  # As in "gpu:8" or "gpu:a100:8,nic:2".
+    return [f"--gpus={sum(map(int, counts))}"]
 
 
 def _time_limit(stop_file: Path) -> float:

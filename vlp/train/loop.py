@@ -113,6 +113,7 @@ class _Trainer:
                 log.warning("left out %s", fault)
             tally.update({f"{name}_count": count for name, count in self.task.objective.counts(batch).items()})
             tally.update(pairs=batch.pairs, tokens=batch.tokens, unknown_tokens=batch.unknown_tokens)
+            tally.update(truncated_tokens=batch.truncated_tokens)
             tally.update(good=len(batch.keys) - batch.keys.count(None), bad=len(batch.faults))
             tally.update(flops=round(training_flops(self.task.model.network, batch)))
         return {**tally, "wait": self.meter.last_wait, "save": time.monotonic() > self.next_save}
