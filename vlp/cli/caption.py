@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
@@ -15,12 +16,14 @@ from vlp.data.files import FEATURE_SUFFIXES, MEDIA_SUFFIXES, walk
 if TYPE_CHECKING:
     from vlp.pretrained import Caption
 
+log = logging.getLogger(__name__)
+
 
 def main(arguments: list[str]) -> None:
     parser = Parser(prog="vlp caption", description="Describe images and clips, one line each.")
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE_OR_FOLDER")
     add_model_flags(parser)
-    parser.add_argument("--json", action="store_true", help="print lines of {file, caption, confidence}")
+    parser.add_argument("--json", action="store_true", help="print lines of {file, caption, confidence, truncated}")
     parser.add_argument("--ground", action="store_true", help="also give each phrase a box, in pixels")
     parser.add_argument("--seed", type=int, default=0, help="for --sample")
     add_search_flags(parser)
@@ -53,5 +56,7 @@ def _lines(flags: argparse.Namespace, file: Path, captions: list["Caption"]) -> 
         if flags.json:
             yield json.dumps({"file": str(file)} | caption.as_record(flags.ground))
         else:
+            if caption.truncated:
+                log.warning("%s: the caption ran into the length limit; raise --max_length", file)
             yield f"{file}\t{caption.text}"
             yield from (f"\t{region_line(region)}" for region in caption.regions)

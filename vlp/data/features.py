@@ -2,14 +2,19 @@
 
 import base64
 import io
+import logging
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from vlp.errors import BadSample, UserError, some
+
+log = logging.getLogger(__name__)
 
 MAX_BYTES = 256 << 20  # of one file, unpacked, or of one line of a table
 
@@ -18,6 +23,7 @@ FEATURE_KEYS = ("features", "feat", "feats", "x", "arr_0")
 BOX_KEYS = ("boxes", "bbox", "bboxes", "norm_bb")
 WIDTH_KEYS = ("image_w", "img_w", "image_width", "width")
 HEIGHT_KEYS = ("image_h", "img_h", "image_height", "height")
+WHERE_BOXES_GO = "store the boxes in each .npz file, or in a folder NAME_box beside the features' NAME_att"
 
 _COLUMNS = ("image_id", "image_w", "image_h", "num_boxes", "boxes", "features")
 _TOO_LARGE = f"the features take more than {MAX_BYTES >> 20} MiB"
@@ -28,6 +34,7 @@ class Features(NamedTuple):
     values: np.ndarray  # float32 [n, width]
     boxes: np.ndarray | None  # float32 [n, 4]: x0, y0, x1, y1, from 0 to 1 of the image
     flow_width: int = 0  # how many of the last columns are a second stream
+    boxes_from_folder: bool = False  # whether the boxes came from a folder beside the features' own
 
 
 class Widths(NamedTuple):
@@ -39,22 +46,75 @@ def with_flow(frames: Features, flow: np.ndarray) -> Features:
     """Beside each frame, the row of `flow` that is nearest in time."""
     count = len(frames.values)
     nearest = ((np.arange(count) + 0.5) * len(flow) / count).astype(int)
-    return Features(np.hstack([frames.values, flow[nearest]]), frames.boxes, flow.shape[1])
+    return frames._replace(values=np.hstack([frames.values, flow[nearest]]), flow_width=flow.shape[1])
 
 
 def read_features(source: Path | bytes) -> Features:
-    """The features in a `.npy` file, or those in a `.npz` file with their boxes. Nothing is ever unpickled."""
+    """Return the features in a `.npy` or `.npz` file. Nothing is ever unpickled.
+
+    Their boxes are in the `.npz` file, or for `NAME_att/42.npz` in `NAME_box/42.npy`, as in `cocobu_att`.
+    """
+    with _loaded(source) as stored:
+        features = _from_archive(stored) if isinstance(stored, NpzFile) else Features(_rows(stored, "features"), None)
+    if features.boxes is None and isinstance(source, Path) and (folder := _box_folder(source.absolute().parent)):
+        boxes = _read_boxes(folder / f"{source.stem}.npy", len(features.values))
+        return features._replace(boxes=boxes, boxes_from_folder=True)
+    return features
+
+
+@contextmanager
+def _loaded(source: Path | bytes) -> Iterator[Any]:
     try:
         if (len(source) if isinstance(source, bytes) else source.stat().st_size) > MAX_BYTES:
             raise BadSample(_TOO_LARGE)
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
-            stored = np.load(file, allow_pickle=False)
-            return _from_archive(stored) if isinstance(stored, NpzFile) else Features(_rows(stored, "features"), None)
+            yield np.load(file, allow_pickle=False)
     except BadSample:
         raise
-    except Exception as error:  # damaged files raise nearly every type from inside NumPy and zipfile
+    except Exception as error:  # Damaged files raise nearly every type from inside NumPy and zipfile.
         reason = "not a whole .npy or .npz file of numbers (pickled objects are never loaded)"
         raise BadSample(getattr(error, "strerror", None) or reason) from None
+
+
+def _box_folder(feature_folder: Path) -> Path | None:
+    """Return the folder of boxes beside a folder of features, or beside the one that it links to."""
+    candidates = (
+        folder.with_name(folder.name.removesuffix("_att") + ending)
+        for folder in (feature_folder, feature_folder.resolve())
+        if folder.name.endswith("_att")
+        for ending in ("_box_relative", "_box")
+    )
+    return next((folder for folder in candidates if folder.is_dir()), None)
+
+
+def _read_boxes(path: Path, count: int) -> np.ndarray:
+    """Return the boxes in a file that has no image size. Pixels are scaled by the area that the boxes cover."""
+    try:
+        with _loaded(path) as stored:
+            boxes = _one_box_each(_rows(stored, "boxes"), count)
+        if boxes.max() > _LARGEST_FRACTION:
+            _report_estimated_sizes(path.parent)
+        right, bottom = boxes[:, 2:].max(axis=0).tolist()
+        return _fractions(boxes, (right, bottom))
+    except BadSample as fault:
+        raise BadSample(f"its boxes, {path}: {fault}") from None
+
+
+@cache
+def _report_estimated_sizes(folder: Path) -> None:
+    log.warning(
+        "%s holds pixels but no image sizes, so each image is taken to end where its boxes do; "
+        "for exact places, store the boxes from 0 to 1 in %s_relative",
+        folder,
+        folder.name.removesuffix("_relative"),
+    )
+
+
+def _one_box_each(boxes: np.ndarray, count: int) -> np.ndarray:
+    boxes = boxes[:, :4]  # Some exports append each box's size.
+    if boxes.shape != (count, 4):
+        raise BadSample(f"the boxes have shape {list(boxes.shape)}, not [{count}, 4]")
+    return boxes
 
 
 class RegionTable:
@@ -130,12 +190,11 @@ def _from_archive(archive: NpzFile) -> Features:
     if boxes is None:
         frames = Features(_rows(values, "features"), None)
         return with_flow(frames, _rows(archive["flow"], "flow features")) if "flow" in archive else frames
-    boxes = _rows(boxes, "boxes")[:, :4]  # some exports append each box's size
+    boxes = _rows(boxes, "boxes")
     if values.ndim == 2 and len(values) != len(boxes) == values.shape[1]:
         values = values.T  # OpenVQA stores [width, n]
     values = _rows(values, "features")
-    if boxes.shape != (len(values), 4):
-        raise BadSample(f"the boxes have shape {list(boxes.shape)}, not [{len(values)}, 4]")
+    boxes = _one_box_each(boxes, len(values))
     size = None if width is None or height is None else (float(width.item()), float(height.item()))
     return Features(values, _fractions(boxes, size))
 

@@ -1,7 +1,9 @@
 """From an image, a clip or stored features to what the model takes."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -9,12 +11,14 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from vlp.data.features import Features
+from vlp.data.features import WHERE_BOXES_GO, Features
 from vlp.data.images import refuse_a_strip
 from vlp.data.media import Media, Present, pictures, present
 from vlp.data.samples import Box
 from vlp.data.visual import Inputs, Pixels, Visual, even_times, whole_boxes
 from vlp.errors import BadSample
+
+log = logging.getLogger(__name__)
 
 # Captions name sides, colours and things at the edge. So crops are mild, and there is no flip or change of hue.
 SMALLEST_CROP = 0.85  # of each side
@@ -30,6 +34,8 @@ class Viewer:
     frames: int = 1  # of a clip
     resize_to: int | None = None  # the shorter side before the middle is cut out
     feature_width: int | None = None  # for a model that takes stored features, and has no tower
+    trained_on_boxes: bool = False  # whether the model's record says that its stored features had boxes
+    relates_boxes: bool = False  # whether its attention rests on the boxes' geometry
 
     def __call__(self, media: Media, random: np.random.Generator | None = None) -> Inputs:
         """With `random`, the crop and the moments of the frames vary, for training."""
@@ -39,7 +45,7 @@ class Viewer:
         if isinstance(media, Pixels | Visual):
             return media
         if isinstance(media, Features):
-            return self._stored(media)
+            return self._stored(self._with_known_boxes(media))
         at = np.array(even_times(self.frames))
         if random is None:
             return self.pixels(media, at.tolist())
@@ -71,6 +77,18 @@ class Viewer:
         across, down = (min(width, height) * self.size / self.resize_to / side / 2 for side in (width, height))
         return 0.5 - across, 0.5 - down, 0.5 + across, 0.5 + down
 
+    def _with_known_boxes(self, features: Features) -> Features:
+        """Return the features with boxes as the model had them in training, and refuse those that lack them."""
+        if self.trained_on_boxes:
+            if features.boxes is None:
+                raise BadSample(f"the model was trained on regions with boxes, and these have none; {WHERE_BOXES_GO}")
+            return features
+        if features.boxes_from_folder:  # A model that had read this folder in training would say so.
+            features = features._replace(boxes=None)
+        if self.relates_boxes and features.boxes is None:
+            _report_missing_boxes()
+        return features
+
     def _stored(self, features: Features) -> Visual:
         """To a model of clips, rows with no boxes are frames."""
         if features.boxes is None and self.frames > 1:
@@ -98,6 +116,11 @@ class Viewer:
         height, width = (self.resize_to * side // shorter for side in pixels.shape[:2])
         top, left = (height - self.size) // 2, (width - self.size) // 2
         return _resized(pixels, height, width)[:, top : top + self.size, left : left + self.size]
+
+
+@cache
+def _report_missing_boxes() -> None:
+    log.warning("this model relates regions' boxes but runs without any; to train it with them, %s", WHERE_BOXES_GO)
 
 
 def random_crop(random: np.random.Generator) -> Box:
