@@ -43,7 +43,7 @@ def table_of(folder, *lines):
 @pytest.mark.parametrize("dtype", ["<f2", ">f4", "<f8", "u1"])
 def test_npy_becomes_float32_rows(tmp_path, dtype):
     np.save(tmp_path / "a.npy", VALUES.astype(dtype))
-    values, boxes, _ = read_features(tmp_path / "a.npy")
+    values, boxes, *_ = read_features(tmp_path / "a.npy")
     assert_array_equal(values, VALUES, strict=True)
     assert boxes is None
 
@@ -63,7 +63,7 @@ def test_a_vector_is_one_row():
     ],
 )
 def test_the_common_exports_read_the_same(arrays):
-    values, boxes, _ = read_features(npz(**arrays))
+    values, boxes, *_ = read_features(npz(**arrays))
     assert_array_equal(values, VALUES, strict=True)
     assert_allclose(boxes, FRACTIONS, strict=True)
 
