@@ -55,11 +55,15 @@ def test_the_general_brand_may_be_heic_or_avif(photograph):
         assert_is_the_picture(open_image(content[:8] + b"mif1" + content[12:]))
 
 
-@pytest.mark.parametrize("length", [20, 200, -50])
+@pytest.mark.parametrize("length", [20, 200, -300, -150, -1])
 def test_a_cut_off_file_is_a_damaged_image_and_no_video(photograph, length):
     assert is_image(photograph[:length])
     with pytest.raises(BadSample, match=r"^the image is damaged[^\n]*\)$"):
         open_image(photograph[:length])
+
+
+def test_data_that_a_phone_appended_does_no_harm(photograph):
+    assert_is_the_picture(open_image(photograph + b"MotionPhoto_Data and so on"))
 
 
 def test_the_pixel_limit_holds(photograph, monkeypatch):

@@ -78,7 +78,7 @@ def in_shards(pattern: str, rules: int = CURRENT_RULES) -> list[Entry]:
     entries = []
     allow_many_open_files()
     for location, count in list_shards(pattern):
-        shard, folder = Shard(location), str(location).rpartition(location.name)[0]
+        shard, folder = Shard(location, rules), str(location).rpartition(location.name)[0]
         for number in range(max(count, len(shard))):
             try:
                 sample = shard.read(number)

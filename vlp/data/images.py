@@ -89,8 +89,27 @@ def _identified(file: BinaryIO) -> Image.Image:
             raise
     from pillow_heif import HeifImageFile
 
+    if _is_cut_off(file):  # The decoder would leave the missing tiles blank, and say nothing.
+        raise EOFError("it is cut off")
     file.seek(0)
     return HeifImageFile(file)  # It joins a photograph's tiles and turns it upright.
+
+
+def _is_cut_off(heif: BinaryIO) -> bool:
+    """Say whether a HEIF file ends before its tiles do. It is a row of boxes, each led by its length and its kind."""
+    size, start = heif.seek(0, io.SEEK_END), 0
+    while start < size:
+        heif.seek(start)
+        head = heif.read(16)
+        length, kind = int.from_bytes(head[:4]), head[4:8]
+        if length == 1:  # The length takes 64 bits, and follows the kind.
+            length = int.from_bytes(head[8:])
+        if length == 0:  # The box runs to the file's end.
+            return False
+        start += length
+        if start > size and kind in (b"meta", b"mdat"):  # Phones append other data, which need not be a box.
+            return True
+    return False
 
 
 def refuse_a_strip(width: int, height: int) -> None:
