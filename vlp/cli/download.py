@@ -9,9 +9,9 @@ from pathlib import Path
 from tqdm import tqdm
 
 from vlp.cli.parser import Parser, positive
-from vlp.data.download.client import PRIVATE, Limits
+from vlp.data.download.client import PRIVATE, SUCCESS, Limits, is_passing
 from vlp.data.download.links import read_links
-from vlp.data.download.shards import SUCCESS, Settings, download
+from vlp.data.download.shards import Settings, download
 from vlp.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -21,14 +21,17 @@ def main(arguments: list[str]) -> None:
     flags = _parse(arguments)
     limits = Limits(flags.timeout, flags.max_bytes, flags.allow_private)
     settings = Settings(flags.output, flags.samples_per_shard, flags.max_side, flags.connections, flags.retries, limits)
-    if not (total := sum(1 for _ in read_links(flags.links))):
-        raise UserError(f"{flags.links} has no links; each line needs a caption and a URL, with a tab between them")
+    links = read_links(flags.links, flags.url_column, flags.caption_column)
+    if not (total := sum(1 for _ in links)):
+        raise UserError(f"{flags.links} has no links in the column that was chosen; give another --url_column")
     with tqdm(total=total, unit=" links", disable=None, leave=False) as bar:
-        outcomes = download(read_links(flags.links), settings, _lines_for_a_log(total) if bar.disable else bar.update)
+        outcomes = download(links, settings, _lines_for_a_log(total) if bar.disable else bar.update)
     images = outcomes.pop(SUCCESS, 0)
     print(f"{images:,} of {total:,} links gave an image, and {total - images:,} were dead")
     for reason, count in outcomes.most_common():
         print(f"{count:>12,}  {reason}")
+    if passing := sum(count for reason, count in outcomes.items() if is_passing(reason)):
+        log.info("%s links may be dead only for now; the same command tries them again", f"{passing:,}")
     if not images:
         remedy = "--allow_private follows links into your own network" if outcomes[PRIVATE] else "check the network"
         raise UserError(f"no link in {flags.links} gave an image; {remedy}")
@@ -37,8 +40,10 @@ def main(arguments: list[str]) -> None:
 def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = Parser(prog="vlp download", description="Fetch linked images into shards. Run it again to resume.")
     add, usual = parser.add_argument, "(default: %(default)s)"
-    add("links", type=Path, help="CC3M's or CC12M's TSV: on each line a caption and a URL, in either order")
+    add("links", type=Path, help="a TSV with a caption and a URL on each line, as CC3M's and CC12M's are")
     add("--output", type=Path, metavar="DIR", required=True, help="the folder for the shards")
+    add("--url_column", metavar="COLUMN", help="its title or its number from 1, where the file leaves it unclear")
+    add("--caption_column", metavar="COLUMN", help="its title or its number from 1, where the file leaves it unclear")
     for flag, default, meaning in (
         ("--samples_per_shard", Settings.links_per_shard, "links for each shard, which holds those that are alive"),
         ("--max_side", Settings.max_side, "limit of an image's shorter side"),

@@ -65,8 +65,7 @@ class ShardWriter:
     def __init__(self, tar: Path) -> None:
         from webdataset import TarWriter  # it imports torch, for which `--help` and a mistyped flag should not wait
 
-        self._tar, self._partial = tar, tar.with_suffix(".part")
-        self.name, self.samples = tar.name, 0
+        self.name, self._partial, self.samples = tar.name, tar.with_suffix(".part"), 0
         self._stream = self._partial.open("wb")
         self._archive: Any = TarWriter(self._stream, encoder=False, mtime=0)
 
@@ -83,25 +82,28 @@ class ShardWriter:
         self._archive.write({"__key__": f"{key:09d}", **members})
         self.samples += 1
 
-    def finish(self, more_stats: dict[str, Any]) -> None:
+    def finish(self) -> None:
         self._archive.close()
         self._stream.close()
         flush_to_disk(self._partial)
-        write_stats(self._tar, self.samples, more_stats)
-        self._archive = None  # it remembers every member
+        self._archive = None  # It remembers every member.
 
-    def publish(self, folder: Path) -> None:
-        """Move the shard into `folder`. A new shard follows its count file, and a replacement precedes it."""
-        target = folder / self._tar.name
-        moves = [(stats_file(self._tar), stats_file(target)), (self._partial, target)]
-        for source, destination in reversed(moves) if target.exists() else moves:
-            source.replace(destination)
+    def publish(self, folder: Path, more_stats: dict[str, Any]) -> None:
+        """Move the finished shard into `folder`. Its count file never promises more samples than are there."""
+        target = folder / self.name
+        if target.exists():
+            self._partial.replace(target)
+            write_stats(target, self.samples, more_stats)
+        else:  # A new shard is never seen without its count file, by which a later run knows it.
+            write_stats(target, self.samples, more_stats)
+            self._partial.replace(target)
 
     def discard(self) -> None:
         """Remove the shard, unless it is published."""
         for unfinished in (self._archive, self._stream) if self._archive else ():
             with suppress(OSError):  # the disk may be full
                 unfinished.close()
+        self._archive = None
         self._partial.unlink(missing_ok=True)
 
 
@@ -165,7 +167,7 @@ def _publish_all(writers: list[ShardWriter], output: Path) -> None:
     write_atomically(output / MARK, names.encode())
     flush_to_disk(output)
     for writer in writers:
-        writer.publish(output)
+        writer.publish(output, {})
     flush_to_disk(output)
     (output / MARK).unlink()
 
@@ -175,4 +177,4 @@ def _fill(writer: ShardWriter, keyed: Iterable[tuple[int, Encoded]]) -> None:
         sample = encoded.sample
         metadata = {"captions": sample.captions, "id": sample.id, "file": sample.file}
         writer.add(key, encoded.jpeg, sample.captions[0], metadata)
-    writer.finish({})
+    writer.finish()

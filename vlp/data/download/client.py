@@ -10,7 +10,8 @@ import aiohttp
 
 from vlp import __version__
 
-PRIVATE, TIMED_OUT, UNREACHABLE = "private address", "timed out", "cannot connect"
+SUCCESS = "success"
+PRIVATE, TIMED_OUT, UNREACHABLE, BROKEN = "private address", "timed out", "cannot connect", "broken transfer"
 _OPT_OUTS = {"noai", "noimageai", "noindex", "noimageindex", "none"}
 _CRAWLER = re.compile(r"\s*(?!max-|unavailable_after)([a-z*][\w-]*)\s*:")
 _TRANSLATED = ipaddress.ip_network("64:ff9b::/96")  # NAT64
@@ -19,8 +20,18 @@ _TRANSLATED = ipaddress.ip_network("64:ff9b::/96")  # NAT64
 class Dead(Exception):
     """A link that gives no image. The reason is one of a few, so that they can be counted."""
 
-    def __init__(self, reason: str, passing: bool = False) -> None:
-        self.reason, self.passing = reason, passing
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+
+def is_passing(reason: str) -> bool:
+    """Return whether a link that was dead for this reason may be alive a moment later."""
+    return reason in (TIMED_OUT, UNREACHABLE, BROKEN, "HTTP 408", "HTTP 429") or reason.startswith("HTTP 5")
+
+
+def may_work_later(reason: str) -> bool:
+    """Return whether another run may get the image: after an outage, or with --allow_private."""
+    return is_passing(reason) or reason == PRIVATE
 
 
 @dataclass(frozen=True)
@@ -47,22 +58,22 @@ async def fetch(session: aiohttp.ClientSession, url: str, limits: Limits) -> byt
         async with session.get(url) as reply:
             return await _body(reply, limits.max_bytes)
     except TimeoutError:
-        raise Dead(TIMED_OUT, passing=True) from None
+        raise Dead(TIMED_OUT) from None
     except aiohttp.ClientSSLError:
         raise Dead("bad certificate or TLS") from None
     except aiohttp.ClientConnectorError as error:
-        raise Dead(PRIVATE) if PRIVATE in str(error.os_error) else Dead(UNREACHABLE, passing=True) from None
+        raise Dead(PRIVATE) if PRIVATE in str(error.os_error) else Dead(UNREACHABLE) from None
     except (aiohttp.TooManyRedirects, aiohttp.RedirectClientError):
         raise Dead("bad redirect") from None
     except ValueError:
         raise Dead("not a web link") from None
     except (aiohttp.ClientError, OSError):
-        raise Dead("broken transfer", passing=True) from None
+        raise Dead(BROKEN) from None
 
 
 async def _body(reply: aiohttp.ClientResponse, max_bytes: int) -> bytes:
     if reply.status != 200:
-        raise Dead(f"HTTP {reply.status}", passing=reply.status >= 500 or reply.status in (408, 429))
+        raise Dead(f"HTTP {reply.status}")
     if any(map(_opts_out, reply.headers.getall("X-Robots-Tag", ()))):
         raise Dead("opted out by X-Robots-Tag")
     body = bytearray()

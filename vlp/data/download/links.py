@@ -1,39 +1,131 @@
-"""Conceptual Captions' files: a caption and a link on each line, in either order, with a tab between."""
+"""Tables of links: a caption and a link on each line, with tabs between the columns.
 
+A header says which columns they are. With no header, as in Conceptual Captions, they are the first two, in either order.
+"""
+
+import logging
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
-from vlp.errors import UserError
+from vlp.data.annotations.table import CAPTION_COLUMNS
+from vlp.errors import UserError, some
+
+log = logging.getLogger(__name__)
 
 _LINK = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_LINK_TITLE = re.compile(r"(image|img|photo|picture|content|download)?(url|uri|link|src)s?")
+_ID_TITLE = re.compile(r".*(id|key|index|hash)")
 
 
 class Link(NamedTuple):
-    url: str  # empty for a line that has none
+    url: str  # It is empty for a line that has none.
     caption: str
 
 
-def read_links(path: Path) -> Iterator[Link]:
-    """A link for each line that has text, from the first one with a URL. So a title or a header is passed over."""
+@dataclass(frozen=True)
+class LinkTable:
+    """Iterating reads the file anew. It gives a link for each line that has text, from the first one with a URL."""
+
+    path: Path
+    url_column: int
+    caption_column: int
+
+    def __iter__(self) -> Iterator[Link]:
+        return dropwhile(lambda link: not link.url, self._every_line())
+
+    def _every_line(self) -> Iterator[Link]:
+        columns = [self.url_column, self.caption_column]
+        for line in _lines(self.path):
+            cells = line.split("\t")
+            pair = _unquoted([cells[column].strip() for column in columns if column < len(cells)])
+            if len(pair) < 2 or not any(map(_LINK.match, pair)):
+                yield Link("", line.strip())
+            elif _LINK.match(pair[0]):  # A caption may itself begin like a link, so the last order has the first say.
+                yield Link(*pair)
+            else:
+                columns.reverse()
+                yield Link(*reversed(pair))
+
+
+def read_links(path: Path, url_column: str | None = None, caption_column: str | None = None) -> LinkTable:
+    """Return the table in `path`. A column may be given by its title, or by its number from 1."""
+    header, first_row = _header_and_first_row(path)
+    titles = header or [str(number) for number in range(1, len(first_row) + 1)]
+    url = _named(path, titles, url_column, "--url_column") if url_column else _url_column(path, header, first_row)
+    if caption_column:
+        caption = _named(path, titles, caption_column, "--caption_column")
+    else:
+        caption = _caption_in_header(path, header, url) if header else _caption_by_place(path, first_row, url)
+    if len(titles) > 2:
+        log.info("%s: the links are in column %s, and the captions in column %s", path, titles[url], titles[caption])
+    return LinkTable(path, url, caption)
+
+
+def _header_and_first_row(path: Path) -> tuple[list[str], list[str]]:
+    """Return the last row of several cells above the first link, which may be none, and the row of that link."""
+    header: list[str] = []
+    for line in _lines(path):
+        cells = [cell.strip().strip('"').strip() for cell in line.split("\t")]
+        if len(cells) > 1 and any(map(_LINK.match, cells)):
+            return header + [""] * (len(cells) - len(header)) if header else [], cells
+        if any(_LINK_TITLE.search(_plain(cell)) or _plain(cell) in CAPTION_COLUMNS for cell in cells):
+            header = cells if len(cells) > 1 and all(len(cell.split()) < 4 for cell in cells) else header
+    raise UserError(f"{path} has no links; each line needs a caption and a URL, with a tab between them")
+
+
+def _named(path: Path, titles: list[str], name: str, flag: str) -> int:
+    if name in titles:
+        return titles.index(name)
+    if name.isdecimal() and 1 <= int(name) <= len(titles):
+        return int(name) - 1
+    raise UserError(f"{path} has no column {name!r}; give {flag} one of {some(titles, 20)}")
+
+
+def _url_column(path: Path, header: list[str], first_row: list[str]) -> int:
+    with_links = [column for column, cell in enumerate(first_row) if _LINK.match(cell)]
+    if not header:
+        return with_links[0]
+    titled = [column for column, title in enumerate(header) if _LINK_TITLE.fullmatch(_plain(title))]
+    return _only(path, header, titled or with_links, "link", "--url_column")
+
+
+def _caption_in_header(path: Path, header: list[str], url: int) -> int:
+    others = [column for column in range(len(header)) if column != url]
+    titled = [column for column in others if _plain(header[column]) in CAPTION_COLUMNS]
+    untitled = [column for column in others if not _ID_TITLE.fullmatch(_plain(header[column]))]
+    return _only(path, header, titled or untitled, "caption", "--caption_column")
+
+
+def _caption_by_place(path: Path, first_row: list[str], url: int) -> int:
+    if url > 1 or (len(first_row) > 2 and first_row[1 - url].isdecimal()):
+        raise UserError(
+            f"{path} has {len(first_row)} columns and no header; give --caption_column the caption's number"
+        )
+    return 1 - url
+
+
+def _only(path: Path, header: list[str], candidates: list[int], what: str, flag: str) -> int:
+    if len(candidates) != 1:
+        titles = some([header[column] for column in candidates] or header, 20)
+        raise UserError(f"{path}: it is unclear which column holds the {what}; give {flag} one of {titles}")
+    return candidates[0]
+
+
+def _plain(title: str) -> str:
+    return re.sub(r"[\W_]", "", title.lower()).rstrip("0123456789")
+
+
+def _lines(path: Path) -> Iterator[str]:
     try:
         with path.open(encoding="utf-8-sig") as lines:
-            yield from dropwhile(lambda link: not link.url, _parsed(lines))
+            yield from filter(str.strip, lines)
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text; unpack it, or save it as UTF-8") from None
-
-
-def _parsed(lines: Iterator[str]) -> Iterator[Link]:
-    column = 0  # of the link. A caption may itself begin like one, so the last line's order has the first say.
-    for line in filter(str.strip, lines):
-        cells = _unquoted([cell.strip() for cell in line.split("\t", 2)[:2]])
-        columns = [index for index in (column, 1 - column) if len(cells) == 2 and _LINK.match(cells[index])]
-        if columns:
-            column = columns[0]
-        yield Link(cells[column], cells[1 - column]) if columns else Link("", line.strip())
 
 
 def _unquoted(cells: list[str]) -> list[str]:

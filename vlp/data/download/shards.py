@@ -4,22 +4,24 @@ import asyncio
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import aiohttp
 
-from vlp.data.download.client import TIMED_OUT, UNREACHABLE, Dead, Limits, fetch, open_session
-from vlp.data.download.links import Link
-from vlp.data.shard_writer import ShardWriter, stats_file, to_jpeg
+from vlp.data.download import client, earlier
+from vlp.data.download.client import SUCCESS, TIMED_OUT, UNREACHABLE, Dead, Limits, fetch, open_session
+from vlp.data.download.links import Link, LinkTable
+from vlp.data.redact import without_signature
+from vlp.data.shard_writer import ShardWriter, to_jpeg, write_stats
 from vlp.errors import BadSample, UserError
 from vlp.system import allow_many_open_files, locked, usable_cores
 
-SUCCESS = "success"
 MAX_SILENT_HOSTS = 100  # with no answer from any other; it is then the network that is dead
 
 
@@ -33,19 +35,39 @@ class Settings:
     limits: Limits = Limits()
 
 
+class _Stretch(NamedTuple):
+    """The links of one shard, by key."""
+
+    tar: Path
+    links: dict[int, Link]
+    digest: str
+
+
 @dataclass
 class _OpenShard:
+    stretch: _Stretch
     writer: ShardWriter
-    links: int
-    digest: str
-    outcomes: Counter[str]
+    outcomes: Counter[str] = field(default_factory=Counter)
+    is_retry: bool = False  # If so, the writer gets only the images that the published shard lacks.
+    retry_keys: list[int] = field(default_factory=list)
 
 
-def download(links: Iterable[Link], settings: Settings, advance: Callable[[int], object]) -> Counter[str]:
+_Job = tuple[_OpenShard, int]
+
+
+def download(links: LinkTable, settings: Settings, advance: Callable[[int], object]) -> Counter[str]:
     """How many links had each outcome, those of earlier runs included. `advance` is told of each few that are done."""
     allow_many_open_files()
+    earlier.claim_download_folder(settings.output)
     with locked(settings.output), ExitStack() as held:
         return asyncio.run(_Download(settings, advance, held).run(links))
+
+
+def _stretches(links: LinkTable, settings: Settings) -> Iterator[_Stretch]:
+    keyed = enumerate(links)
+    for number, by_key in enumerate(iter(lambda: dict(islice(keyed, settings.links_per_shard)), {})):
+        digest = hashlib.sha256(json.dumps([settings.max_side, list(by_key.values())]).encode()).hexdigest()[:16]
+        yield _Stretch(settings.output / f"{number:05d}.tar", by_key, digest)
 
 
 class _Download:
@@ -55,8 +77,11 @@ class _Download:
         self._outcomes: Counter[str] = Counter()
         self._silent_hosts: set[str] = set()
 
-    async def run(self, links: Iterable[Link]) -> Counter[str]:
-        connections, jobs = self._settings.connections, self._jobs(iter(links))
+    async def run(self, links: LinkTable) -> Counter[str]:
+        unsettled = self._review(links)
+        # New links come first, so that a job with a time limit makes headway before it tries dead links again.
+        jobs = chain(self._new_jobs(links), self._retry_jobs(links, unsettled))
+        connections = self._settings.connections
         # Names are looked up in these threads. With fewer, slow lookups would use up the time of other links.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(connections))
         async with open_session(self._settings.limits) as session:
@@ -68,29 +93,55 @@ class _Download:
                 raise errors.exceptions[0] from None
         return self._outcomes
 
-    def _jobs(self, links: Iterator[Link]) -> Iterator[tuple[_OpenShard, int, Link]]:
-        size, folder = self._settings.links_per_shard, self._settings.output
-        for number, stretch in enumerate(iter(lambda: list(islice(links, size)), [])):
-            digest = hashlib.sha256(json.dumps([self._settings.max_side, stretch]).encode()).hexdigest()[:16]
-            tar = folder / f"{number:05d}.tar"
-            if earlier := _earlier_outcomes(tar, digest):
-                self._outcomes.update(earlier)
-                self._advance(len(stretch))
+    def _review(self, links: LinkTable) -> set[Path]:
+        """Check every shard that is already there, and return those with links that deserve another try."""
+        unsettled = set()
+        for tar, by_key, digest in (
+            _stretches(links, self._settings) if any(self._settings.output.glob("*.tar")) else ()
+        ):
+            if not tar.exists():
                 continue
-            writer = ShardWriter(tar)
-            self._held.callback(writer.discard)
-            shard = _OpenShard(writer, len(stretch), digest, Counter())
-            yield from ((shard, key, link) for key, link in enumerate(stretch, number * size))
+            if earlier.is_settled(stats := earlier.read_stats(tar, digest)):
+                self._outcomes.update(stats["status_dict"])
+                self._advance(len(by_key))
+            else:
+                unsettled.add(tar)
+        return unsettled
 
-    async def _work(self, jobs: Iterator[tuple[_OpenShard, int, Link]], session: aiohttp.ClientSession) -> None:
-        for shard, key, link in jobs:
+    def _new_jobs(self, links: LinkTable) -> Iterator[_Job]:
+        for stretch in _stretches(links, self._settings):
+            if not stretch.tar.exists():
+                shard = _OpenShard(stretch, self._writer(stretch.tar))
+                yield from ((shard, key) for key in stretch.links)
+
+    def _retry_jobs(self, links: LinkTable, unsettled: set[Path]) -> Iterator[_Job]:
+        for stretch in _stretches(links, self._settings) if unsettled else ():
+            if stretch.tar in unsettled:
+                stats = earlier.read_stats(stretch.tar, stretch.digest)
+                keys, outcomes = earlier.left_to_try(stretch.tar, stats, stretch.links)
+                shard = _OpenShard(stretch, self._writer(stretch.tar), outcomes, is_retry=True)
+                self._advance(outcomes.total())
+                if not keys:  # The last run was killed between replacing the shard and its count file.
+                    self._outcomes.update(_close(shard))
+                yield from ((shard, key) for key in sorted(keys))
+
+    def _writer(self, tar: Path) -> ShardWriter:
+        writer = ShardWriter(tar)
+        self._held.callback(writer.discard)
+        return writer
+
+    async def _work(self, jobs: Iterator[_Job], session: aiohttp.ClientSession) -> None:
+        for shard, key in jobs:
+            link = shard.stretch.links[key]
             try:
                 jpeg, outcome = await self._image(link, session), SUCCESS
-                shard.writer.add(key, jpeg, link.caption, {"url": link.url, "key": f"{key:09d}", "status": SUCCESS})
+                metadata = {"url": without_signature(link.url), "key": f"{key:09d}", "status": SUCCESS}
+                shard.writer.add(key, jpeg, link.caption, metadata)
             except Dead as dead:
                 outcome = dead.reason
-            self._check_network(link, outcome)
-            self._note(shard, outcome)
+            if not shard.is_retry:  # Hosts that were silent before say nothing about the network.
+                self._check_network(link, outcome)
+            await self._note(shard, key, outcome)
 
     async def _image(self, link: Link, session: aiohttp.ClientSession) -> bytes:
         if not link.caption:
@@ -105,7 +156,7 @@ class _Download:
         try:
             return await fetch(session, url, self._settings.limits)
         except Dead as dead:
-            if not (dead.passing and retries):
+            if not (client.is_passing(dead.reason) and retries):
                 raise
         await asyncio.sleep(1)
         return await self._fetched(url, session, retries - 1)
@@ -121,26 +172,26 @@ class _Download:
                 "the same command goes on"
             )
 
-    def _note(self, shard: _OpenShard, outcome: str) -> None:
+    async def _note(self, shard: _OpenShard, key: int, outcome: str) -> None:
         shard.outcomes[outcome] += 1
+        if client.may_work_later(outcome):
+            shard.retry_keys.append(key)
         self._advance(1)
-        if shard.outcomes.total() == shard.links:
-            shard.writer.finish({"count": shard.links, "status_dict": shard.outcomes, "links_digest": shard.digest})
-            shard.writer.publish(self._settings.output)
-            self._outcomes.update(shard.outcomes)
+        if shard.outcomes.total() == len(shard.stretch.links):
+            self._outcomes.update(await asyncio.to_thread(_close, shard))
 
 
-def _earlier_outcomes(tar: Path, digest: str) -> dict[str, int] | None:
-    """None where the shard is still to be made. One with no image at all is tried again."""
-    if not tar.exists():
-        return None
-    try:
-        stats = json.loads(stats_file(tar).read_bytes())
-    except (FileNotFoundError, ValueError):
-        stats = {}
-    if stats.get("links_digest") != digest:
-        raise UserError(
-            f"{tar} was made from other links, or with another --max_side or --samples_per_shard; give the same ones "
-            "to go on, or choose another --output"
-        )
-    return stats["status_dict"] if stats["successes"] else None
+def _close(shard: _OpenShard) -> Counter[str]:
+    """Publish a shard whose links have all been tried, and return their outcomes."""
+    tar, links, digest = shard.stretch
+    stats = {"count": len(links), "status_dict": shard.outcomes, "links_digest": digest}
+    stats[earlier.RETRY_KEYS] = sorted(shard.retry_keys)
+    if shard.is_retry and not shard.writer.samples:
+        shard.writer.discard()
+        write_stats(tar, shard.outcomes[SUCCESS], stats)
+        return shard.outcomes
+    if shard.is_retry:
+        earlier.copy_samples(tar, shard.writer)
+    shard.writer.finish()
+    shard.writer.publish(tar.parent, stats)
+    return shard.outcomes
