@@ -1,6 +1,6 @@
 """Tables of links: a caption and a link on each line, with tabs between the columns.
 
-A header says which columns they are. With no header, as in Conceptual Captions, they are the first two, in either order.
+A header says which columns they are. With none, as in Conceptual Captions, they are the first two, in either order.
 """
 
 import logging
@@ -11,7 +11,7 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
-from vlp.data.annotations.table import CAPTION_COLUMNS
+from vlp.data.annotations.columns import CAPTION_COLUMNS, named_columns, plain_name
 from vlp.errors import UserError, some
 
 log = logging.getLogger(__name__)
@@ -67,37 +67,42 @@ def read_links(path: Path, url_column: str | None = None, caption_column: str | 
 
 
 def _header_and_first_row(path: Path) -> tuple[list[str], list[str]]:
-    """Return the last row of several cells above the first link, which may be none, and the row of that link."""
+    """Return the header, which is empty if there is none, and the first row that has a link."""
     header: list[str] = []
     for line in _lines(path):
         cells = [cell.strip().strip('"').strip() for cell in line.split("\t")]
         if len(cells) > 1 and any(map(_LINK.match, cells)):
-            return header + [""] * (len(cells) - len(header)) if header else [], cells
-        if any(_LINK_TITLE.search(_plain(cell)) or _plain(cell) in CAPTION_COLUMNS for cell in cells):
-            header = cells if len(cells) > 1 and all(len(cell.split()) < 4 for cell in cells) else header
+            return header, cells
+        if len(cells) > 1 and any(map(_is_usual_title, cells)):
+            header = cells
     raise UserError(f"{path} has no links; each line needs a caption and a URL, with a tab between them")
 
 
+def _is_usual_title(cell: str) -> bool:
+    return bool(_LINK_TITLE.fullmatch(plain_name(cell))) or plain_name(cell) in CAPTION_COLUMNS
+
+
 def _named(path: Path, titles: list[str], name: str, flag: str) -> int:
-    if name in titles:
-        return titles.index(name)
+    if len(columns := named_columns(titles, name)) == 1:
+        return columns[0]
     if name.isdecimal() and 1 <= int(name) <= len(titles):
         return int(name) - 1
     raise UserError(f"{path} has no column {name!r}; give {flag} one of {some(titles, 20)}")
 
 
 def _url_column(path: Path, header: list[str], first_row: list[str]) -> int:
-    with_links = [column for column, cell in enumerate(first_row) if _LINK.match(cell)]
+    cells = first_row[: len(header) or None]
+    with_links = [column for column, cell in enumerate(cells) if _LINK.match(cell)]
     if not header:
         return with_links[0]
-    titled = [column for column, title in enumerate(header) if _LINK_TITLE.fullmatch(_plain(title))]
+    titled = [column for column, title in enumerate(header) if _LINK_TITLE.fullmatch(plain_name(title))]
     return _only(path, header, titled or with_links, "link", "--url_column")
 
 
 def _caption_in_header(path: Path, header: list[str], url: int) -> int:
     others = [column for column in range(len(header)) if column != url]
-    titled = [column for column in others if _plain(header[column]) in CAPTION_COLUMNS]
-    untitled = [column for column in others if not _ID_TITLE.fullmatch(_plain(header[column]))]
+    titled = [column for column in others if plain_name(header[column]) in CAPTION_COLUMNS]
+    untitled = [column for column in others if not _ID_TITLE.fullmatch(plain_name(header[column]))]
     return _only(path, header, titled or untitled, "caption", "--caption_column")
 
 
@@ -114,10 +119,6 @@ def _only(path: Path, header: list[str], candidates: list[int], what: str, flag:
         titles = some([header[column] for column in candidates] or header, 20)
         raise UserError(f"{path}: it is unclear which column holds the {what}; give {flag} one of {titles}")
     return candidates[0]
-
-
-def _plain(title: str) -> str:
-    return re.sub(r"[\W_]", "", title.lower()).rstrip("0123456789")
 
 
 def _lines(path: Path) -> Iterator[str]:

@@ -14,8 +14,18 @@ from typing import NamedTuple
 
 import aiohttp
 
-from vlp.data.download import client, earlier
-from vlp.data.download.client import SUCCESS, TIMED_OUT, UNREACHABLE, Dead, Limits, fetch, open_session
+from vlp.data.download import earlier
+from vlp.data.download.client import (
+    SUCCESS,
+    TIMED_OUT,
+    UNREACHABLE,
+    Dead,
+    Limits,
+    fetch,
+    is_passing,
+    may_work_later,
+    open_session,
+)
 from vlp.data.download.links import Link, LinkTable
 from vlp.data.redact import without_signature
 from vlp.data.shard_writer import ShardWriter, to_jpeg, write_stats
@@ -95,10 +105,10 @@ class _Download:
 
     def _review(self, links: LinkTable) -> set[Path]:
         """Check every shard that is already there, and return those with links that deserve another try."""
-        unsettled = set()
-        for tar, by_key, digest in (
-            _stretches(links, self._settings) if any(self._settings.output.glob("*.tar")) else ()
-        ):
+        unsettled: set[Path] = set()
+        if not any(self._settings.output.glob("*.tar")):
+            return unsettled
+        for tar, by_key, digest in _stretches(links, self._settings):
             if not tar.exists():
                 continue
             if earlier.is_settled(stats := earlier.read_stats(tar, digest)):
@@ -115,7 +125,7 @@ class _Download:
                 yield from ((shard, key) for key in stretch.links)
 
     def _retry_jobs(self, links: LinkTable, unsettled: set[Path]) -> Iterator[_Job]:
-        for stretch in _stretches(links, self._settings) if unsettled else ():
+        for stretch in _stretches(links, self._settings):
             if stretch.tar in unsettled:
                 stats = earlier.read_stats(stretch.tar, stretch.digest)
                 keys, outcomes = earlier.left_to_try(stretch.tar, stats, stretch.links)
@@ -156,7 +166,7 @@ class _Download:
         try:
             return await fetch(session, url, self._settings.limits)
         except Dead as dead:
-            if not (client.is_passing(dead.reason) and retries):
+            if not (is_passing(dead.reason) and retries):
                 raise
         await asyncio.sleep(1)
         return await self._fetched(url, session, retries - 1)
@@ -174,7 +184,7 @@ class _Download:
 
     async def _note(self, shard: _OpenShard, key: int, outcome: str) -> None:
         shard.outcomes[outcome] += 1
-        if client.may_work_later(outcome):
+        if may_work_later(outcome):
             shard.retry_keys.append(key)
         self._advance(1)
         if shard.outcomes.total() == len(shard.stretch.links):
