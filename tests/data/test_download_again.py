@@ -26,6 +26,7 @@ def table(folder, text):
         "url\tid\tcaption\nhttp://h/1\t17\ta dog\n",
         "My links\nSAMPLE_ID\tTEXT\tWIDTH\tURL\n17\ta dog\t640\thttp://h/1\n",
         'page_url\timage_url\t"Alt Text"\nhttp://h/page\thttp://h/1\ta dog\n',
+        "url\ttitle\tcaption\nhttp://h/1\tRex\ta dog\n",
         "link\tlabel\nhttp://h/1\ta dog\n",
         "a dog\thttp://h/1\tdog,pet\t0.9,0.8\n",
     ],

@@ -47,14 +47,15 @@ def _evaluate(name: str, recipe: ModuleType, arguments: list[str]) -> None:
     for folder in folders.values():
         claim_evaluation(folder, [split for split in wanted if split in splits])
 
-    unreadable = 0.0
+    unreadable = 0
     for source in models:
         model = load(source, flags.device or world.device, flags.precision)
         model.decoding = replace(model.decoding, **decoding_flags(flags))
         share = share_of(world, flags.batch_size or model.batch_size, flags.data.workers)
         sitting = Sitting(model, replace(world, device=model.device), share, final=True)
         outcomes = examine(recipe.RECIPE, sitting, splits, wanted)
-        unreadable += sum(outcome.scores.get("unreadable", 0) for outcome in outcomes.values())
+        for split, outcome in outcomes.items():
+            unreadable += len(splits[split]) - len({marked.place for marked in outcome.marked})
         if world.leads:
             step = {"step": int(source.name.removeprefix("step-"))} if every_checkpoint else {}
             print(json.dumps(step | scores_of(outcomes)), flush=True)

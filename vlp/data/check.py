@@ -1,7 +1,6 @@
 """Reads every sample of some shards as training would, and notes what they hold and what is wrong."""
 
 import hashlib
-import io
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from vlp.data.images import image_size
 from vlp.data.media import pictures
 from vlp.data.remote import Remote
 from vlp.data.shard import Location, Shard
@@ -125,7 +125,7 @@ def _note_sample(shard: Shard, number: int, findings: Findings, show: bool) -> N
     findings.usable += 1
     findings.words.update(len(caption.split()) for caption in captions)
     for frame in frames:
-        width, height = Image.open(io.BytesIO(media)).size if isinstance(media, bytes) else frame.size
+        width, height = image_size(media) if isinstance(media, bytes) else frame.size
         findings.widths[width] += 1
         findings.heights[height] += 1
     if show:

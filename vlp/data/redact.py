@@ -25,7 +25,7 @@ _PLACE = re.compile(rf"""(['"]?(?:\w+://)?)({_USER})?([^?#]*?\.tar['"]?)([?#].*)
 _USER_IN_TEXT = re.compile(r"(\w://|\bhttps?:/)[^\s/]+@")
 _QUERY_IN_TEXT = re.compile(r"""((?:\w://|\bhttps?:/)[^\s?#]*)[?#](?!\*\*\*)\S*[^\s:;,.)'"]""")
 _SIGNATURE = re.compile(r"(?i)([?&][\w-]*(?:sig|signature|credential|password|secret|token|api_?key)=)[^&#]*")
-_PIECE = re.compile(r"""(?:(?!::)[^\s'"\\@?&#/{},])+""")
+_BETWEEN_PIECES = re.compile(r"""::|[\s'"\\@?&#/{},]""")
 _SHORTEST_SECRET = 4  # Hiding a shorter piece wherever it stands would garble a message.
 
 
@@ -54,7 +54,7 @@ def without_credentials(message: str, arguments: Sequence[str] = ()) -> str:
     pieces: set[str] = set()
     for argument, shown in zip(arguments, redacted_arguments(arguments), strict=True):
         if shown != argument:
-            pieces |= set(_PIECE.findall(argument)) - set(_PIECE.findall(shown))
+            pieces |= set(_BETWEEN_PIECES.split(argument)) - set(_BETWEEN_PIECES.split(shown))
             message = _replaced(message, [argument, repr(argument)[1:-1]], shown)
     message = _replaced(message, [piece for piece in pieces if len(piece) >= _SHORTEST_SECRET], HIDDEN)
     message = _USER_IN_TEXT.sub(rf"\1{HIDDEN}@", message)
@@ -88,7 +88,7 @@ def _replaced(message: str, secrets: Iterable[str], shown: str) -> str:
 
 
 def _is_cut_short(name: str) -> bool:
-    return is_remote(name.strip()) and (".tar" not in name or "?" in name)
+    return bool(_REMOTE.search(name)) and (".tar" not in name or "?" in name)
 
 
 def _redacted(name: str) -> str:

@@ -11,7 +11,7 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
-from vlp.data.annotations.columns import CAPTION_COLUMNS, named_columns, plain_name
+from vlp.data.annotations.columns import CAPTION_COLUMNS, named_columns, plain_name, usual_columns
 from vlp.errors import UserError, some
 
 log = logging.getLogger(__name__)
@@ -103,7 +103,7 @@ def _caption_in_header(path: Path, header: list[str], url: int) -> int:
     others = [column for column in range(len(header)) if column != url]
     titled = [column for column in others if plain_name(header[column]) in CAPTION_COLUMNS]
     untitled = [column for column in others if not _ID_TITLE.fullmatch(plain_name(header[column]))]
-    return _only(path, header, titled or untitled, "caption", "--caption_column")
+    return _only(path, header, usual_columns(header, ["caption"]) or titled or untitled, "caption", "--caption_column")
 
 
 def _caption_by_place(path: Path, first_row: list[str], url: int) -> int:
