@@ -20,7 +20,7 @@ from vlp.recipes.results import claim_evaluation, scores_of, write_evaluation
 from vlp.train.checkpoints import list_checkpoints
 from vlp.train.world import World
 
-_FOR_TRAINING: set[str | int] = {"hold_out", "cache", "cache_gb", "captions_per_image", "scenes"}
+_FOR_TRAINING: set[str | int] = {"rules", "cache", "cache_gb", "captions_per_image", "scenes"}
 _FOR_TRAINING |= {"labels", "label_images", "text", "events_per_window"}
 
 
@@ -38,7 +38,7 @@ def _evaluate(name: str, recipe: ModuleType, arguments: list[str]) -> None:
     if not models:
         raise UserError(f"there are no checkpoints in {flags.model}; give --model a pretraining run's folder")
     folders = _output_folders(flags, models)
-    world, splits = World.join(), flags.data.read(training=False)
+    world, splits = World.join(), flags.data.read(training=False, split=flags.split)
     # Checkpoints are compared on validation data, so that the test split is still scored only once.
     usual: list[Split] = ["val"] if every_checkpoint and "val" in splits else ["val", "test"]
     wanted = [flags.split] if flags.split else usual
@@ -62,7 +62,10 @@ def _evaluate(name: str, recipe: ModuleType, arguments: list[str]) -> None:
             if flags.output:
                 write_evaluation(folders[source], recipe.RECIPE.title, str(source), outcomes, splits)
     if unreadable:
-        raise UserError("some samples could not be read, and the scores leave them out; the log names each one")
+        raise UserError(
+            "some samples could not be read, so they have no real prediction and the scores leave them out; "
+            "the log names each one"
+        )
 
 
 def _output_folders(flags: Any, models: list[Any]) -> dict[Any, Path]:
@@ -77,7 +80,8 @@ def _output_folders(flags: Any, models: list[Any]) -> dict[Any, Path]:
 def _parse(name: str, data: type, arguments: list[str]) -> Any:
     parser = DataclassParser(prog=f"vlp evaluate {name}", description="Print a saved model's scores, as JSON.")
     add_model_flags(parser)
-    parser.add_argument("--split", choices=get_args(Split), help="by default val and test; data with no splits is test")
+    split_help = "by default val and test. Data with no splits is test, but val is what finetuning holds out of it"
+    parser.add_argument("--split", choices=get_args(Split), help=split_help)
     parser.add_argument("--output", type=Path, help="also write predictions, scores.json and report.html here")
     parser.add_argument("--every_checkpoint", action="store_true", help="--model is a run: score each checkpoint")
     parser.add_class_arguments(data, "data", skip=_FOR_TRAINING & {entry.name for entry in fields(data)})

@@ -37,7 +37,7 @@ def read_stats(tar: Path, digest: str) -> dict[str, Any]:
         return stats
     causes = "from other links or columns, or with another --max_side or --samples_per_shard"
     if "links_digest" in stats and RETRY_KEYS not in stats:
-        causes += ", or by vlp 0.1, which took its captions from the first two columns whatever the header said"
+        causes += " (vlp 0.1 wrote it, and took the first two columns whatever the header said)"
     raise UserError(f"{tar} was made {causes}; give the same ones to go on, or choose another --output")
 
 
