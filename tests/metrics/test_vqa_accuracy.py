@@ -62,7 +62,7 @@ def test_answers_are_normalised_only_where_the_ten_disagree():
         ("", ["A"], 0),
     ],
 )
-def test_any_other_number_of_answers_is_a_list_of_right_ones(prediction, answers, expected):
+def test_a_few_answers_are_a_list_of_right_ones(prediction, answers, expected):
     assert accuracy(prediction, answers) == expected
 
 

@@ -104,7 +104,7 @@ class Table:
         if wanted.file:
             return self._only(self._named(wanted.file, wanted.flag("file")), wanted.flag("file"))
         likeliest = self.require("file", FILE_COLUMNS, wanted.remedy("file"))[0]
-        candidates = [column for name in FILE_COLUMNS for column in self.columns(name)]
+        candidates = dict.fromkeys(column for name in FILE_COLUMNS for column in self.columns(name))
         with_files = [column for column in candidates if any(map(is_media, self._examples(column)))]
         if rules == FIRST_RULES:
             return next(iter(with_files), likeliest)
