@@ -16,7 +16,7 @@ Plan B. The plan b. then John F. Kennedy
 Add 1/2, 1 1/2 or 2-3/4 cups, ½ or 1¼, 24/7 and/or w/o a/b/c/d on 12/25/2012
 A 5'10" man pays $5.50, US$3, £2, €1,000.50 or 5¢ for a 3.5-inch 3.5mm x² at 3:30pm, 50% off at -5°F
 A dog (brown) [big] {old} <b>barks</b> :) at (555) 555-1234
-CAFÉ naïve piñata São Ångström cafe\u0301 日本語 ΟΔΟΣ a😀b soft\xadhyphen
+CAFÉ naïve piñata São Ångström cafe\u0301 한국어 ΟΔΟΣ a😀b soft\xadhyphen
 A dog.The cat,a bird;a fish:a cow!Why?Because.,red,white-blue
 Wait... what?! a--b a—b - anti- t-shirt a_b . . . so…
 AT&T at&t M&M's B&amp;W &quot;x&quot; it&apos;s C++ #1 #tag @home a@b.com
