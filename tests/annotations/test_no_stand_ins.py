@@ -2,15 +2,19 @@
 
 import base64
 import cProfile
+import json
 import pstats
 
 import numpy as np
 import pytest
+from helpers import write_clip
 
 from vlp.data.entries import located, with_flow_from
 from vlp.data.files import IMAGE_SUFFIXES, MEDIA_SUFFIXES, VIDEO_SUFFIXES, walk
+from vlp.data.long_videos import story_entries
 from vlp.data.media import present
 from vlp.data.rules import CURRENT_RULES, FIRST_RULES
+from vlp.errors import BadSample
 
 
 def touch(root, *names):
@@ -101,6 +105,19 @@ def test_flow_comes_from_the_clips_own_folder(tmp_path):
     cat, dog = with_flow_from(tmp_path / "flow", located(records, tmp_path / "rgb", VIDEO_SUFFIXES))
     assert "cats/a.npy is not in" in cat.missing
     assert present(dog.sample.media).flow_width == 3
+
+
+def test_a_missing_long_video_keeps_its_place_only_in_the_test_split(tmp_path):
+    write_clip(tmp_path / "there.mp4")
+    video = {"duration": 1, "annotations": [{"segment": [0, 1], "sentence": "a red circle"}]}
+    subsets = {"there": "training", "lost": "training", "asked": "testing"}
+    file = tmp_path / "youcook2.json"
+    file.write_text(json.dumps({"database": {name: video | {"subset": subset} for name, subset in subsets.items()}}))
+    there, asked = story_entries(file, tmp_path)
+    assert (there.sample.key, asked.sample.key, asked.split) == ("there", "asked", "test")
+    with pytest.raises(BadSample, match="missing or unreadable"):
+        present(asked.sample.media)
+    assert [entry.sample.key for entry in story_entries(file, tmp_path, FIRST_RULES)] == ["there"]
 
 
 def test_a_heic_file_is_no_rival_under_the_first_rules(tmp_path):

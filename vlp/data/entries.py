@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from vlp.data.features import Features, RegionTable, with_flow
 from vlp.data.files import FEATURE_SUFFIXES, Folder, Found, coco_number, holds_any, suffixes_under, without_stand_ins
-from vlp.data.media import Deferred, Media, by_suffix, present
+from vlp.data.media import Deferred, Media, by_suffix, present, unreadable
 from vlp.data.rules import CURRENT_RULES, FIRST_RULES
 from vlp.data.samples import Split
 from vlp.data.shard import Shard
@@ -43,7 +43,7 @@ def located(
     entries = []
     for (key, _, texts, split), path in zip(records, paths, strict=True):
         if isinstance(path, BadSample):  # It keeps its slot, so the order of the rest does not depend on it.
-            entries.append(Entry(Sample(key, Deferred(partial(_raise, str(path))), texts), split, None, str(path)))
+            entries.append(Entry(Sample(key, unreadable(str(path)), texts), split, None, str(path)))
         else:
             entries.append(Entry(Sample(key, media_at(path), texts), split, path))
     return entries
@@ -77,7 +77,7 @@ def in_shards(pattern: str, rules: int = CURRENT_RULES) -> list[Entry]:
     """Every sample's captions are read now, and its media when it is needed."""
     entries = []
     allow_many_open_files()
-    for location, count in list_shards(pattern):
+    for location, count in list_shards(pattern, rules=rules):
         shard, folder = Shard(location, rules), str(location).rpartition(location.name)[0]
         for number in range(max(count, len(shard))):
             try:
@@ -143,7 +143,3 @@ def _by_either_name(usual: list[Found], other: list[Found], rules: int) -> list[
 
 def _paths_in(found: list[Found]) -> set[Path]:
     return {path for path in found if isinstance(path, Path)}
-
-
-def _raise(message: str) -> Any:
-    raise BadSample(message)

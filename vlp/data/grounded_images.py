@@ -12,7 +12,7 @@ from vlp.data.rules import CURRENT_RULES
 
 def entity_entries(entities: Path, images: Path, names: Path | None = None, rules: int = CURRENT_RULES) -> list[Entry]:
     """All, or those that the file `names` lists. Flickr's split lists count if they lie in or beside `entities`."""
-    captions = read_entities(entities, {_photo(name) for name in read_lines(names)} if names else None)
+    captions = read_entities(entities, {_photo(name) for name in read_lines(names)} if names else None, rules)
     listed = (flickr_splits(entities) if entities.is_dir() else {}) or flickr_splits(entities.parent)
     splits = {_photo(name): split for name, split in listed.items()}
     if not names and splits.keys() & captions.keys():

@@ -10,8 +10,8 @@ from vlp.data.annotations.source import report_skipped
 from vlp.data.annotations.video_entities import GroundedSegment, read_video_entities
 from vlp.data.entries import Entry, located
 from vlp.data.files import VIDEO_SUFFIXES
-from vlp.data.media import Clip, Segment, size_of
-from vlp.data.rules import CURRENT_RULES
+from vlp.data.media import Clip, Segment, size_of, unreadable
+from vlp.data.rules import CURRENT_RULES, FIRST_RULES
 from vlp.data.samples import Grounded, Story
 from vlp.data.source import Sample
 from vlp.errors import BadSample, UserError
@@ -25,16 +25,32 @@ def story_entries(annotations: Path, root: Path | None, rules: int = CURRENT_RUL
     for file in files or [annotations]:
         for name, one in read_events(file).items():
             annotated[name].append(one)
-    videos, stories = _videos(annotated, root or annotations.parent, rules), {}
+    root = root or annotations.parent
+    videos, stories = _videos(annotated, root, rules), {}
     for name, entry in videos.items():
         media = entry.sample.media
         if not (duration := media.duration if isinstance(media, Clip) else annotated[name][0].duration):
             raise UserError(f"{annotations}: {name} has no duration, which stored features need")
-        stories[name] = tuple(Story(duration, one.events) for one in annotated[name])
-    return [
-        Entry(Sample(name, videos[name].sample.media, own), annotated[name][0].split, videos[name].path)
-        for name, own in fitted(stories, annotations).items()
+        stories[name] = tuple(Story(duration, annotation.events) for annotation in annotated[name])
+    entries = [
+        Entry(Sample(name, videos[name].sample.media, texts), annotated[name][0].split, videos[name].path)
+        for name, texts in fitted(stories, annotations).items()
     ]
+    if rules == FIRST_RULES:
+        return entries
+    lacking = (name for name in annotated if name not in videos and _is_for_testing(annotated[name]))
+    return entries + [_without_video(name, annotated[name], root) for name in lacking]
+
+
+def _is_for_testing(annotations: list[Annotated]) -> bool:
+    return annotations[0].split == "test" or not any(annotation.events for annotation in annotations)
+
+
+def _without_video(name: str, annotations: list[Annotated], root: Path) -> Entry:
+    """Return the entry of a test video that cannot be read, since an evaluation server wants a line for every video."""
+    stories = tuple(Story(annotation.duration or 1.0, annotation.events) for annotation in annotations)
+    media = unreadable(f"it is missing or unreadable in {root}")
+    return Entry(Sample(name, media, stories), annotations[0].split, None)
 
 
 def segment_entries(annotations: Path, root: Path, rules: int = CURRENT_RULES) -> list[Entry]:

@@ -14,6 +14,7 @@ from vlp.data.features import Features, read_features
 from vlp.data.files import FEATURE_SUFFIXES, VIDEO_SUFFIXES
 from vlp.data.images import ImageSource, image_size, open_image
 from vlp.data.visual import Pixels, Visual
+from vlp.errors import BadSample
 
 
 class Clip(ABC):
@@ -81,6 +82,15 @@ Media = Present | Deferred
 
 def present(media: Media) -> Present:
     return media.read() if isinstance(media, Deferred) else media
+
+
+def unreadable(reason: str) -> Deferred:
+    """Return media that raises `BadSample` when it is read, for a sample that keeps its place without its file."""
+    return Deferred(partial(_refuse, reason))
+
+
+def _refuse(reason: str) -> Present:
+    raise BadSample(reason)
 
 
 def by_suffix(media: Media) -> Media:
