@@ -1,7 +1,7 @@
 """What search and the objectives need of a model."""
 
 from abc import ABC, abstractmethod
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -19,13 +19,20 @@ class State(Protocol):
         """Forget all images but these."""
 
 
+class Policy(NamedTuple):
+    """The distribution that captions are sampled from: the logits over a temperature, without some tokens."""
+
+    temperature: float
+    forbidden: list[int]
+
+
 class Captioner(nn.Module, ABC):
     @abstractmethod
     def see(self, inputs: Inputs) -> Visual: ...
 
     @abstractmethod
-    def forward(self, visual: Visual, text: Text, smoothing: float = 0.0) -> Tensor:
-        """The fp32 cross-entropy of each of `text.targets`."""
+    def forward(self, visual: Visual, text: Text, smoothing: float = 0.0, policy: Policy | None = None) -> Tensor:
+        """Return the fp32 cross-entropy of each of `text.targets`, under `policy` if there is one."""
 
     def loss(self, visual: Visual, text: Text, smoothing: float = 0.0) -> Tensor:
         """The sum that learning these sentences minimises. A model may add penalties of its own."""

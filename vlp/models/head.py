@@ -8,9 +8,12 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from vlp.data.sentences import NO_TARGET
+from vlp.models.captioner import Policy
 from vlp.models.config import Blueprint
 from vlp.models.linear import Linear, linear, weight_gradient
 from vlp.models.packed import chosen_rows
+
+_NEVER = -1e4  # This logit has no probability, and unlike -inf it gives 0 when padding multiplies its loss by 0.
 
 
 class WordHead(nn.Module):
@@ -36,7 +39,9 @@ class WordHead(nn.Module):
             return logits
         return logits.new_full((*logits.shape[:-1], len(self.bias)), -math.inf).index_copy_(-1, self.words, logits)
 
-    def losses(self, hidden: Tensor, embeddings: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+    def losses(
+        self, hidden: Tensor, embeddings: Tensor, targets: Tensor, smoothing: float, policy: Policy | None = None
+    ) -> Tensor:
         """The fp32 cross-entropy of each target; 0 where there is none, or none that the head can write."""
         if self.words is None:
             rows, counted = targets.clamp(min=0), targets != NO_TARGET
@@ -45,8 +50,12 @@ class WordHead(nn.Module):
             counted = self.words[rows] == targets
         hidden, device = self.transform(hidden), hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+        bias = self.bias
+        if policy:
+            forbidden = torch.tensor(policy.forbidden, dtype=torch.long).to(bias.device, non_blocking=True)
+            hidden, bias = hidden / policy.temperature, (bias / policy.temperature).index_fill(0, forbidden, _NEVER)
         with torch.autocast(device, enabled=False):
-            weight, bias = (chosen_rows(one, self.words) for one in (self._matrix(embeddings), self.bias))
+            weight, bias = (chosen_rows(one, self.words) for one in (self._matrix(embeddings), bias))
             inputs = (tensor.to(dtype) for tensor in (hidden, weight, bias))
             return _CrossEntropy.apply(*inputs, rows, smoothing) * counted
 

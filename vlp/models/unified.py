@@ -12,7 +12,7 @@ from vlp.data.marks import SPAN, Marks
 from vlp.data.sentences import NO_TARGET
 from vlp.data.visual import Visual
 from vlp.models.cache import Cache, Prefix
-from vlp.models.captioner import State
+from vlp.models.captioner import Policy, State
 from vlp.models.config import Blueprint
 from vlp.models.embedder import Embedder
 from vlp.models.linear import Linear
@@ -49,10 +49,11 @@ class Unified(Network):
         # The first layer then meets pictures at the scale that it knows from words.
         self.projector.norm.load_state_dict(self.stack.embedding_norm.state_dict())
 
-    def forward(self, visual: Visual, text: Text, smoothing: float = 0.0) -> Tensor:
+    def forward(self, visual: Visual, text: Text, smoothing: float = 0.0, policy: Policy | None = None) -> Tensor:
         words = self.stack.words.weight
         if self.marker is None:
-            return self.head.losses(self.read(visual, text), words, text.targets, smoothing)
+            return self.head.losses(self.read(visual, text), words, text.targets, smoothing, policy)
+        assert policy is None, "times and boxes are never sampled"
         prefix = self._prefix(visual)
         hidden = self.stack.read_text(text, prefix, self._phrases(text))
         asked = hidden.index_select(0, text.asked)

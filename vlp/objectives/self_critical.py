@@ -9,7 +9,7 @@ from vlp.data.batch import Batch, map_tensors, pack
 from vlp.data.sentences import left_to_right
 from vlp.data.tokenizer import Tokenizer
 from vlp.metrics.cider import CiderReward
-from vlp.models.captioner import Captioner
+from vlp.models.captioner import Captioner, Policy
 from vlp.objectives.objective import Objective
 from vlp.search import Decoding, Hypothesis, Vocabulary, search
 
@@ -34,7 +34,9 @@ class SelfCritical(Objective):
         super().__init__(network)
         self._tokenizer, self._vocabulary, self._samples = tokenizer, vocabulary, samples
         self._reward = CiderReward(references)
-        self._decoding = Decoding(sample=True, temperature=TEMPERATURE, max_length=max_length)
+        # The gradient is right only for the distribution that drew the samples, so that has no rule but the policy's.
+        self._policy = Policy(TEMPERATURE, vocabulary.unwritable)
+        self._decoding = Decoding(sample=True, temperature=TEMPERATURE, min_length=0, max_length=max_length)
 
     def train(self, mode: bool = True) -> "SelfCritical":
         """With dropout, the model that is corrected would not be the one that drew the samples."""
@@ -58,7 +60,7 @@ class SelfCritical(Objective):
         start, end, _ = self._vocabulary
         sentences = [[left_to_right(start, one.tokens + [end] * one.ended) for one in row] for row in drawn]
         text = map_tensors(lambda tensor: tensor.to(device), pack(sentences))
-        losses = self.network(visual, text)
+        losses = self.network(visual, text, policy=self._policy)
         return {"loss": (losses * advantages[text.sentence_of_targets]).sum(), "reward": rewards.sum()}
 
     def _rewards(self, drawn: list[list[Hypothesis]], references: list[tuple[str, ...]]) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from vlp.data.batch import Text
 from vlp.data.visual import Visual
-from vlp.models.captioner import State
+from vlp.models.captioner import Policy, State
 from vlp.models.classic.encoders import Seen, encoder_for
 from vlp.models.classic.layers import normalised
 from vlp.models.config import Blueprint
@@ -51,8 +51,8 @@ class Classic(Network):
     def embed(self, tokens: Tensor) -> Tensor:
         return self.dropout(normalised(self.words(tokens)))
 
-    def forward(self, visual: Visual, text: Text, smoothing: float = 0.0) -> Tensor:
-        return self._losses(self.read(self.look(visual), text)[0], text, smoothing)
+    def forward(self, visual: Visual, text: Text, smoothing: float = 0.0, policy: Policy | None = None) -> Tensor:
+        return self._losses(self.read(self.look(visual), text)[0], text, smoothing, policy)
 
     def loss(self, visual: Visual, text: Text, smoothing: float = 0.0) -> Tensor:
         hidden, notes = self.read(seen := self.look(visual), text)
@@ -76,6 +76,6 @@ class Classic(Network):
         unread = sum(sizes.get(name, 0) for name in ("tower", "words", "head", "topic_head"))
         return 2 * (images * parts * encoder + tokens * (sum(sizes.values()) - encoder - unread))
 
-    def _losses(self, hidden: Tensor, text: Text, smoothing: float) -> Tensor:
+    def _losses(self, hidden: Tensor, text: Text, smoothing: float, policy: Policy | None = None) -> Tensor:
         asked = self.dropout(hidden.index_select(0, text.asked))
-        return self.head.losses(asked, self.words.weight, text.targets, smoothing)
+        return self.head.losses(asked, self.words.weight, text.targets, smoothing, policy)
