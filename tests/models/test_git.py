@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from helpers import captions_as_text
@@ -97,3 +98,24 @@ def test_finetuning_starts_from_git_and_keeps_its_preprocessing(tmp_path, vlp_co
     vlp_command("finetune", "coco", "--init", tmp_path / "git", *flags, "--output", tmp_path / "run")
     before, after = (vlp.load(tmp_path / name).caption(photographs(2), max_length=5) for name in ("git", "run"))
     assert after == before
+
+
+def test_the_advice_for_a_pickled_video_checkpoint_keeps_its_time_embedding(tmp_path, monkeypatch):
+    git, _ = saved_git(tmp_path, frames=3)
+    expected = vlp.load(tmp_path, "cpu").network.projector.times
+    (tmp_path / "model.safetensors").unlink()
+    published = {name.replace("temporal", "temperal"): value for name, value in git.state_dict().items()}
+    torch.save(published, tmp_path / "pytorch_model.bin")
+    with pytest.raises(UserError, match="opens no pickles") as refusal:
+        vlp.load(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    exec(str(refusal.value).split("`")[1], {"torch": torch, "safetensors": safetensors})
+    assert torch.equal(vlp.load(tmp_path, "cpu").network.projector.times, expected)
+
+
+@pytest.mark.parametrize("garbage", [0.0, float("nan"), 4e-41, 3e30])
+def test_an_uninitialised_time_embedding_is_refused(tmp_path, garbage):
+    saved_git(tmp_path, frames=3)
+    rewrite(tmp_path, lambda weights: weights | {"git.img_temporal_embedding.1": torch.full((1, 1, 24), garbage)})
+    with pytest.raises(UserError, match="lost its time embedding"):
+        vlp.load(tmp_path)

@@ -48,6 +48,13 @@ _NAMES = {
     r"output\.": "head.",
 }
 _TIME = re.compile(r"img_temp[oe]ral_embedding\.(\d+)")  # the published files have the misspelling
+# Loading a published video checkpoint with transformers, and saving it again, leaves its time embedding uninitialised.
+_HOW_TO_CONVERT = (
+    "convert the original pytorch_model.bin, keeping its weights' names, with `safetensors.torch.save_file("
+    "{name: value.clone().contiguous() for name, value in torch.load('pytorch_model.bin', 'cpu', weights_only=True)"
+    ".items()}, 'model.safetensors')`, not with transformers"
+)
+_PLAUSIBLE_WEIGHTS = (1e-20, 1e3)  # Pointers and counts that are read as floats lie outside these magnitudes.
 
 
 def git_blueprint(folder: Path) -> Blueprint:
@@ -72,7 +79,6 @@ def git_blueprint(folder: Path) -> Blueprint:
         depth=git.num_hidden_layers,
         heads=git.num_attention_heads,
         dropout=git.hidden_dropout_prob,
-        max_tokens=min(40, git.max_position_embeddings - 1),
     )
     parts = side * side + 1
     flops = vision.num_hidden_layers * parts * 4 * width * (2 * width + vision.intermediate_size + parts)
@@ -86,12 +92,13 @@ def git_blueprint(folder: Path) -> Blueprint:
 def git_weights(folder: Path, blueprint: Blueprint) -> Weights:
     files = sorted(folder.glob("model*.safetensors"))
     if not files:
-        raise UserError(f"{folder} has no model.safetensors, and vlp opens no pickles; save it again with transformers")
+        raise UserError(f"{folder} has no model.safetensors, and vlp opens no pickles; {_HOW_TO_CONVERT}")
     theirs = {key.removeprefix("git."): value.float() for file in files for key, value in load_file(file).items()}
     times = {int(found[1]): theirs.pop(key) for key in list(theirs) if (found := _TIME.fullmatch(key))}
     ours = renamed({key: value for key, value in theirs.items() if not key.endswith("position_ids")}, _NAMES)
     if times:
         ours["projector.times"] = torch.stack([times[frame].flatten() for frame in sorted(times)])
+        _check_time_embedding(ours, folder)
     for key in ours.keys() & {"tower.backbone.cls_token", "tower.backbone.pos_embed"}:
         ours[key] = ours[key].view(1, -1, blueprint.visual_width)
     if "head.weight" not in ours and json.loads((folder / "config.json").read_bytes()).get("tie_word_embeddings"):
@@ -101,6 +108,15 @@ def git_weights(folder: Path, blueprint: Blueprint) -> Weights:
     ours["projector.summary"] = torch.zeros(blueprint.stack.width, blueprint.visual_width)
     ours["projector.boxes.weight"] = torch.zeros(blueprint.stack.width, BOX_WAVES)
     return ours
+
+
+def _check_time_embedding(weights: Weights, folder: Path) -> None:
+    """Refuse a time embedding that is uninitialised memory: absurd numbers, or zeros in a model that was trained."""
+    sizes, (least, most) = weights["projector.times"].abs(), _PLAUSIBLE_WEIGHTS
+    absurd = ~((sizes == 0) | ((sizes > least) & (sizes < most)))
+    was_trained = weights.get("projector.norm.bias", torch.zeros(1)).any()
+    if absurd.any() or (was_trained and not sizes.any(dim=1).all()):
+        raise UserError(f"{folder} lost its time embedding when transformers saved it again; {_HOW_TO_CONVERT}")
 
 
 def git_tokenizer(folder: Path) -> Tokenizer:
