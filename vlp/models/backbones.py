@@ -28,7 +28,8 @@ def create(config: ModelConfig, pretrained: bool) -> nn.Module:
             options["img_size"] = config.image_size
         backbone = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
     except (RuntimeError, TypeError, OSError) as error:
-        raise UserError(f"--model.tower: cannot load {name}: {error}") from None
+        remedy = "; --model.tower_pretrained false trains it from scratch" if pretrained else ""
+        raise UserError(f"--model.tower: cannot load {name}: {error}{remedy}") from None
     adopt_linears(backbone)
     for module in backbone.modules():
         if type(module) is timm.layers.Mlp and isinstance(module.act, QuickGELU):

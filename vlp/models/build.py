@@ -1,5 +1,6 @@
 """The three ways to a network: new, from stored weights, and changed from another."""
 
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ from vlp.models.config import Blueprint, ModelConfig, StackShape
 from vlp.models.network import Network
 from vlp.models.unified import Unified
 
+log = logging.getLogger(__name__)
+
 _GIVEN_BY_WEIGHTS = ("tower", "tower_options", "bert", "width", "depth", "heads", "decoder", "encoder", "decoder_width")
 
 
@@ -29,7 +32,7 @@ def new_network(config: ModelConfig, stored: Widths | None = None) -> tuple[Netw
     stack, tokenizer, weights = load_bert(config.bert) if config.bert else _from_scratch(config)
     if config.decoder and (width := config.decoder_width):
         stack = replace(stack, width=width, inner_width=4 * width, heads=math.gcd(width, 8))
-    backbone = None if stored else backbones.create(config, config.tower_pretrained)
+    backbone = None if stored else backbones.create(config, bool(config.tower_pretrained))
     tower = backbones.measure(backbone, config) if backbone else None
     total, flow = stored or Widths(tower.width if tower else 0)
     network = _network(Blueprint(config, stack, tower, total, flow_width=flow), backbone)
@@ -71,7 +74,12 @@ def adapted(source: Network, config: ModelConfig, stored: Widths | None = None) 
     if (times := weights.get("projector.times")) is not None:
         weights["projector.times"] = interpolate(times.T[None], config.frames, mode="linear")[0].T
     shapes = {key: value.shape for key, value in network.state_dict().items()}
-    network.load_state_dict({key: value for key, value in weights.items() if shapes.get(key) == value.shape}, False)
+    kept = {key: value for key, value in weights.items() if shapes.get(key) == value.shape}
+    network.load_state_dict(kept, strict=False)
+    if new := [key for key in shapes if key not in kept and not key.startswith("tower.")]:
+        log.warning("--init lacks these weights, or has them in another shape, so they are new: %s", ", ".join(new))
+    if unused := [key for key in weights if key not in shapes] + ["its tower"] * bool(stored and source.tower):
+        log.warning("--init has weights that this model does not use: %s", ", ".join(unused))
     return network
 
 
@@ -79,7 +87,7 @@ def _from_scratch(config: ModelConfig) -> tuple[StackShape, Tokenizer, Weights]:
     if config.width % config.heads:
         raise UserError(f"--model.width ({config.width}) must be a multiple of --model.heads ({config.heads})")
     tokenizer = Tokenizer.spelling(WORDS)
-    positions = max(256, config.max_tokens + 1)
+    positions = max(256, (config.max_tokens or 0) + 1)
     return (
         StackShape(len(tokenizer), positions, config.width, config.depth, config.heads, 4 * config.width),
         tokenizer,
@@ -88,8 +96,10 @@ def _from_scratch(config: ModelConfig) -> tuple[StackShape, Tokenizer, Weights]:
 
 
 def _network(blueprint: Blueprint, backbone: nn.Module | None) -> Network:
-    if blueprint.config.max_tokens >= blueprint.stack.positions:
+    max_tokens = blueprint.config.max_tokens or blueprint.stack.positions - 1
+    if max_tokens >= blueprint.stack.positions:
         raise UserError(f"--model.max_tokens must be under {blueprint.stack.positions}, the stack's positions")
+    blueprint = replace(blueprint, config=replace(blueprint.config, max_tokens=max_tokens))
     return (decoder_named(name) if (name := blueprint.config.decoder) else Unified)(blueprint, backbone)
 
 

@@ -6,6 +6,8 @@ from typing import Any, Literal
 from vlp.data.marks import Marks
 from vlp.settings import at_least, within
 
+BUILT_IN_TOWER = "vlp_tiny"
+
 
 @dataclass
 class ModelConfig:
@@ -13,7 +15,7 @@ class ModelConfig:
 
     Args:
         tower: A timm ViT or CNN.
-        tower_pretrained: Start the tower from timm's weights, not from scratch.
+        tower_pretrained: Start the tower from timm's weights, not from scratch. By default it does, if it is timm's.
         tower_options: More arguments for `timm.create_model`.
         freeze_tower: Leave the tower's weights as they are.
         image_size: The side of the square that the tower sees, in pixels.
@@ -31,11 +33,12 @@ class ModelConfig:
         depth: Of a stack with no BERT, and of a baseline's layers of attention.
         heads: Of a stack with no BERT.
         dropout: In the stack, on the embeddings and on each block's output.
-        max_tokens: Longer captions are cut to this many tokens in training.
+        max_tokens: Longer texts are cut to this many tokens in training. By default 128 in pretraining, and in
+            finetuning as many as the model has positions for.
     """
 
-    tower: str = "vlp_tiny"
-    tower_pretrained: bool = False
+    tower: str = BUILT_IN_TOWER
+    tower_pretrained: bool | None = None
     tower_options: dict[str, Any] = field(default_factory=dict)
     freeze_tower: bool = False
     image_size: int = 64
@@ -52,7 +55,7 @@ class ModelConfig:
     depth: int = 2
     heads: int = 4
     dropout: float = 0.0
-    max_tokens: int = 64
+    max_tokens: int | None = None
 
     def __post_init__(self) -> None:
         at_least(
