@@ -1,5 +1,6 @@
 """Answers for a batch of images. Each image is read once, for all of its questions."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -7,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from vlp.data.batch import map_tensors, pack
-from vlp.data.sentences import MAX_ANSWER_TOKENS
 from vlp.data.visual import Inputs, Visual
 from vlp.errors import UserError
 from vlp.search import Decoding
@@ -15,9 +15,10 @@ from vlp.search import Decoding
 if TYPE_CHECKING:
     from vlp.pretrained.model import Model
 
+log = logging.getLogger(__name__)
+
 MAX_QUESTIONS_AT_ONCE = 32  # a batch is padded to the image with the most
 _CHOICES = 5
-_WRITING = Decoding(beam_size=3, max_length=MAX_ANSWER_TOKENS, length_penalty=0)
 
 Ranked = list[tuple[str, float]]
 
@@ -37,6 +38,9 @@ def answer_batch(model: "Model", inputs: Inputs, questions: Sequence[Sequence[st
     if model.answers is None:
         raise UserError("this model has not learned to answer questions; finetune it with `vlp finetune vqa`")
     visual, rank = model.see(inputs), _classified if model.answers else _written
+    writer = model.question_writer
+    if cut := sum(writer.to_classify(question).truncated_tokens > 0 for asked in questions for question in asked):
+        log.warning("%d of these questions were cut to the %d tokens that this model reads", cut, writer.max_tokens)
     answers: list[list[Answer]] = [[] for _ in questions]
     for first in range(0, max(map(len, questions)), MAX_QUESTIONS_AT_ONCE):
         rankings = rank(model, visual, [asked[first : first + MAX_QUESTIONS_AT_ONCE] for asked in questions])
@@ -59,7 +63,10 @@ def _classified(model: "Model", visual: Visual, questions: list[Sequence[str]]) 
 
 def _written(model: "Model", visual: Visual, questions: list[Sequence[str]]) -> list[list[Ranked]]:
     prompts = [[model.question_writer.prompt(question) for question in asked] for asked in questions]
+    results = model.search(visual, Decoding(beam_size=3, max_length=model.max_answer_length, length_penalty=0), prompts)
+    if cut := sum(not best.ended for groups in results for best, *_ in groups):
+        log.warning("%d of these answers ran into the length limit, and are cut short", cut)
     return [
         [[(model.tokenizer.decode(one.tokens), math.exp(one.log_prob)) for one in found] for found in groups]
-        for groups in model.search(visual, _WRITING, prompts)
+        for groups in results
     ]

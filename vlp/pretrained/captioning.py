@@ -63,7 +63,9 @@ class Describer:
         self._prompt = style_prompt(model.tokenizer, _known_style(model, steering.style)) + self._begun
         self._grounder = Grounder(model) if steering.ground else None
         self._constraints = None
-        if include or exclude:
+        if include or exclude:  # The search plans where the words go, so it must know how much room there is.
+            room = max(self._decoding.min_length, model.positions - len(self._prompt), 1)
+            self._decoding = replace(self._decoding, max_length=min(self._decoding.max_length, room))
             self._constraints = Constraints(model.tokenizer, include, exclude, len(self._prompt) - len(self._begun))
             self._constraints.check(self._prompt, self._decoding)
 

@@ -1,5 +1,6 @@
 """What happens when in long videos. Memory holds a few windows of each, however long it is."""
 
+import logging
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from itertools import islice
@@ -23,6 +24,8 @@ from vlp.search.merging import merged, window_starts
 
 if TYPE_CHECKING:
     from vlp.pretrained.model import Model
+
+log = logging.getLogger(__name__)
 
 _FRAMES_AT_ONCE = 16
 
@@ -124,9 +127,14 @@ class Narrator:
         if not asks:
             return []
         model, marks = self._model, self._scripts.marks
-        prompts = [[paragraph_prompt(model.tokenizer, marks, ask.earlier, self._config.max_tokens)] for ask in asks]
+        room = max(0, min(model.max_tokens, model.positions - self._decoding.max_length))
+        prompts = [[paragraph_prompt(model.tokenizer, marks, ask.earlier, room)] for ask in asks]
         clips = model.see(join([ask.clip for ask in asks]))
         found = model.search(clips, self._decoding, prompts, seeds=[len(ask.earlier) for ask in asks])
+        if cut := sum(not best.ended for ((best, *_),) in found):
+            log.warning(
+                "%d of these sentences ran into max_length (%d), and are cut short", cut, self._decoding.max_length
+            )
         return [(model.tokenizer.decode(best.tokens), best.confidence) for ((best, *_),) in found]
 
 

@@ -8,6 +8,7 @@ from vlp.data.boxes import box_tokens
 from vlp.data.marks import BOX, TIMED_BOX
 from vlp.data.media import Clip, Media, by_suffix, present, size_of
 from vlp.data.samples import Box
+from vlp.data.sentences import longest_prompt
 from vlp.data.visual import Visual
 from vlp.errors import UserError
 from vlp.metrics.grounding import iou
@@ -73,6 +74,12 @@ class Grounder:
     def __init__(self, model: "Model") -> None:
         self._model, self._scripts = model, model.scripts([BOX, TIMED_BOX], "place boxes", "ground")
 
+    def check_length(self, sentence: str) -> None:
+        """Refuse a sentence that leaves the model no room for boxes."""
+        most = longest_prompt(self._scripts.positions)
+        if sum(map(len, self._tokens([word[0] for word in words_of(sentence)]))) > most:
+            raise UserError(f"a sentence to ground may have at most {most} tokens")
+
     def phrases(self, visual: Visual, sentences: Sequence[Sequence[str]]) -> list[list[list[Region]]]:
         """For each image and each of its sentences, the phrases that the model can find."""
         split = [[words_of(sentence) for sentence in own] for own in sentences]
@@ -101,10 +108,7 @@ class Grounder:
         return [Region(decode(tokens), box, sure, time) for box, (tokens, sure) in zip(boxes, named, strict=True)]
 
     def _tokens(self, words: Sequence[str]) -> list[list[int]]:
-        tokens, most = list(map(self._model.tokenizer.word, words)), self._scripts.positions // 3
-        if sum(map(len, tokens)) > most:
-            raise UserError(f"a sentence to ground may have at most {most} tokens")
-        return tokens
+        return list(map(self._model.tokenizer.word, words))
 
     def _distinct(self, found: list[tuple[list[int], Placed]]) -> list[Region]:
         kept: list[Region] = []

@@ -17,7 +17,7 @@ from vlp.data.features import Features
 from vlp.data.marks import Marks
 from vlp.data.media import Media
 from vlp.data.samples import Event
-from vlp.data.sentences import QuestionWriter
+from vlp.data.sentences import USUAL_ANSWER_LENGTH, QuestionWriter, longest_prompt
 from vlp.data.tokenizer import Tokenizer
 from vlp.data.viewer import Viewer
 from vlp.data.visual import Inputs, Visual
@@ -32,7 +32,7 @@ from vlp.pretrained.explaining import Explanation, Method, explain
 from vlp.pretrained.grounding import Canvas, Grounder, Region
 from vlp.pretrained.retrieval import Found, search_folder
 from vlp.search import Constraints, Decoding, Hypothesis, Vocabulary, search
-from vlp.search.marking import Scripts
+from vlp.search.marking import USUAL_PHRASE_LENGTH, Scripts
 
 Result = TypeVar("Result")
 
@@ -47,6 +47,8 @@ class Model:
     styles: list[str] = field(default_factory=list)
     novel_words: list[str] = field(default_factory=list)  # that it learned from labels alone; they are scored by F1
     topics: list[list[str]] = field(default_factory=list)  # of the interpretive loss, each by its likeliest words
+    max_answer_length: int = USUAL_ANSWER_LENGTH  # in tokens, of an answer that it writes
+    max_phrase_length: int = USUAL_PHRASE_LENGTH  # in tokens, of what it calls a box
 
     @property
     def unified(self) -> Unified:
@@ -75,11 +77,19 @@ class Model:
     @property
     def max_tokens(self) -> int:
         """The most tokens of a text that this model learns from or embeds."""
-        return self.network.blueprint.config.max_tokens
+        return self.network.blueprint.config.max_tokens or self.positions - 1
+
+    @property
+    def positions(self) -> int:
+        """How many tokens the model can read in one sequence."""
+        return self.network.blueprint.stack.positions
 
     @property
     def question_writer(self) -> QuestionWriter:
-        return QuestionWriter(self.tokenizer, self.network.blueprint.config.max_tokens, written=not self.answers)
+        if self.answers:
+            return QuestionWriter(self.tokenizer, self.max_tokens, written=False)
+        max_tokens = min(self.max_tokens, longest_prompt(self.positions))
+        return QuestionWriter(self.tokenizer, max_tokens, True, self.max_answer_length, self.positions)
 
     @property
     def batch_size(self) -> int:
@@ -126,6 +136,7 @@ class Model:
     def ground(self, image: Media, sentence: str) -> list[Region]:
         """A box for each phrase of `sentence` that names something to be seen."""
         grounder = Grounder(self)
+        grounder.check_length(sentence)
         regions = self._of_one(image, lambda visual: grounder.phrases(visual, [[sentence]])[0][0])
         return list(map(Canvas.of(image).scaled, regions))
 
@@ -206,7 +217,7 @@ class Model:
         marks = self.network.blueprint.marks
         if not (marks and marks.axes in axes):
             raise UserError(f"this model has not learned to {task}; finetune it with `vlp finetune {recipe}`")
-        return Scripts(marks, self.vocabulary, self.network.blueprint.stack.positions)
+        return Scripts(marks, self.vocabulary, self.positions, self.max_phrase_length)
 
     def see(self, inputs: Inputs) -> Visual:
         return self.network.see(map_tensors(lambda tensor: tensor.to(self.device, non_blocking=True), inputs))
@@ -220,9 +231,11 @@ class Model:
         constraints: Constraints | None = None,
     ) -> list[list[list[Hypothesis]]]:
         prompted = max((len(prompt) for groups in prompts or () for prompt in groups), default=0)
-        if decoding.max_length + prompted > (positions := self.network.blueprint.stack.positions):
+        positions = self.positions
+        overlong_prompt = prompted > longest_prompt(positions) and decoding.max_length + prompted > positions
+        if decoding.max_length > positions or overlong_prompt:
             raise UserError(f"max_length must be at most {positions}, this model's positions, less those of a prefix")
-        return search(self.network, visual, self.vocabulary, decoding, prompts, seeds, constraints)
+        return search(self.network, visual, self.vocabulary, decoding, prompts, seeds, constraints, positions)
 
 
 def _in_pixels(captions: list[Caption], image: Media) -> list[Caption]:

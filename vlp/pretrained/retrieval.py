@@ -50,7 +50,7 @@ def embed_images(model: "Model", inputs: Inputs) -> np.ndarray:
 @torch.no_grad()
 def embed_texts(model: "Model", texts: Sequence[str]) -> np.ndarray:
     _require_embedder(model)
-    embedded, most = [], model.network.blueprint.config.max_tokens
+    embedded, most = [], model.max_tokens
     for first in range(0, len(texts), _TEXTS_AT_ONCE):
         rows = [[as_a_whole(model.tokenizer, text, most)] for text in texts[first : first + _TEXTS_AT_ONCE]]
         text = map_tensors(lambda tensor: tensor.to(model.device), pack(rows))
@@ -64,6 +64,8 @@ def search_folder(model: "Model", query: str, folder: Path, count: int, batch_si
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder")
     (wanted,) = embed_texts(model, [query])
+    if cut := as_a_whole(model.tokenizer, query, model.max_tokens).truncated_tokens:
+        log.warning("the query's last %d tokens were cut off, since this model reads %d", cut, model.max_tokens)
     files = walk([folder], MEDIA_SUFFIXES if model.network.tower else FEATURE_SUFFIXES)
     path = cache_folder() / "search" / f"{_digest(model, folder)}.sqlite"
     path.parent.mkdir(parents=True, exist_ok=True)

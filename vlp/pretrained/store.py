@@ -24,6 +24,8 @@ from vlp.search import Decoding
 FORMAT_VERSION = 1
 WEIGHTS = "model.safetensors"
 _LEARNED = ("answers", "styles", "novel_words", "topics")
+_LENGTHS = ("max_answer_length", "max_phrase_length")
+_GIT_MAX_LENGTH = 40
 Precision = Literal["fp32", "bf16", "int8"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -66,7 +68,7 @@ def read_model(folder: Path) -> Model:
     try:
         if record.get("model_type") == "git":
             weights, tokenizer = git_weights(folder, blueprint), git_tokenizer(folder)
-            decoding = Decoding(max_length=blueprint.config.max_tokens)
+            decoding = Decoding(max_length=min(_GIT_MAX_LENGTH, blueprint.stack.positions - 1))
         else:
             weights = load_file(folder / WEIGHTS)
             tokenizer = _read_tokenizer(folder / "tokenizer.json", Specials(**record["specials"]))
@@ -74,6 +76,7 @@ def read_model(folder: Path) -> Model:
     except SafetensorError as error:
         raise UserError(f"the weights in {folder} are damaged ({error}); copy them again") from None
     learned = {name: record.get(name, []) for name in _LEARNED}
+    learned |= {name: record[name] for name in _LENGTHS if name in record}
     return Model(stored_network(blueprint, weights, str(folder)), tokenizer, decoding, preset, **learned)
 
 
@@ -102,7 +105,7 @@ def model_files(model: Model) -> dict[str, bytes]:
         "blueprint": asdict(model.network.blueprint),
         "specials": asdict(model.tokenizer.specials),
         "decoding": asdict(model.decoding),
-        **{name: getattr(model, name) for name in _LEARNED},
+        **{name: getattr(model, name) for name in _LEARNED + _LENGTHS},
     }
     return {"tokenizer.json": model.tokenizer.serialized.encode(), "config.json": json.dumps(record, indent=1).encode()}
 

@@ -46,11 +46,13 @@ def search(
     prompts: Sequence[Sequence[Sequence[int]]] | None = None,
     seeds: Sequence[int] | None = None,
     constraints: Constraints | None = None,
+    positions: float = math.inf,
 ) -> list[list[list[Hypothesis]]]:
     """For each image and each of its groups, the best sentences, best first.
 
     `prompts` has, for each image, the tokens that each of its groups begins with; by default there is one group with
     none. Sampling draws from `seeds`, one for each image, so that no result depends on the rest of the batch.
+    A sentence is also cut off where it and its prompt fill the model's `positions`.
     """
     prompts = prompts or [[[]]] * len(visual.features)
     if constraints:
@@ -65,7 +67,8 @@ def search(
         log_probs = model.step(state, last.flatten(1)).log_softmax(dim=-1, dtype=torch.float32)
         log_probs = log_probs.index_fill_(-1, unwritable, -math.inf).unflatten(1, (groups, width))
         beams.constrain(log_probs, vocabulary.end, decoding)
-        parents = beams.advance(*beams.candidates(log_probs, decoding, constraints), vocabulary.end, decoding)
+        candidates = beams.candidates(log_probs, decoding, constraints)
+        parents = beams.advance(*candidates, vocabulary.end, decoding, positions)
         state.reorder((parents + width * torch.arange(groups, device=parents.device)[:, None]).flatten(1))
         over = beams.log_probs.isinf().flatten(1).all(dim=1)
         if 8 * int(over.sum()) >= len(over):  # dropping finished images copies the rest, so it waits for a few
@@ -141,11 +144,13 @@ class _Beams:
         totals, picks = (best + self.log_probs[..., None]).flatten(-2).topk(min(2 * width, width * each))
         return totals, picks // each, tokens.flatten(-2).gather(-1, picks)
 
-    def advance(self, totals: Tensor, parents: Tensor, word: Tensor, end: int, decoding: Decoding) -> Tensor:
+    def advance(
+        self, totals: Tensor, parents: Tensor, word: Tensor, end: int, decoding: Decoding, positions: float
+    ) -> Tensor:
         """Add a word to every beam, set aside the sentences that are complete, and return each beam's parent."""
         width, length = self.log_probs.shape[-1], self.written + 1
         tokens = torch.cat([self.tokens.take_along_dim(parents[..., None], dim=-2), word[..., None]], dim=-1)
-        complete = ((word == end) & (length > 0)) | (length >= decoding.max_length)
+        complete = ((word == end) & (length > 0)) | (length >= decoding.max_length) | (tokens.shape[-1] >= positions)
         divisor = length.clamp(min=1) ** float(decoding.length_penalty)
         finished = totals.masked_fill(~complete, -math.inf)[..., :width]
         self._set_aside(tokens[..., :width, :], finished, finished / divisor)

@@ -38,5 +38,5 @@ class Decoding:
         at_least(0, "", self, "min_length", "no_repeat_ngram", "top_k")
         at_least(1e-3, "", self, "temperature")
         within(1e-6, 1, "", self, "top_p")
-        if self.min_length > self.max_length:
+        if self.max_length and self.min_length > self.max_length:  # A recipe leaves it open until it sees the data.
             raise UserError(f"min_length ({self.min_length}) must not exceed max_length ({self.max_length})")

@@ -1,5 +1,6 @@
 """Scripts that write times and boxes. They offer only tokens that make sense, so every result is well formed."""
 
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,9 @@ from vlp.data.samples import Box
 from vlp.search.beams import Vocabulary
 from vlp.search.lockstep import Script
 
-MAX_REGIONS, MAX_PHRASE_TOKENS = 20, 12
+log = logging.getLogger(__name__)
+
+MAX_REGIONS, USUAL_PHRASE_LENGTH = 20, 12
 _PLAUSIBLE = 0.1  # the least odds at which a phrase is begun or ended
 # A value counts with its neighbours: the odds of an edge are spread over several, and so is what counts as right.
 _NEAR = {"t": np.array([0.5, 1, 0.5]), "x": np.hanning(11), "y": np.hanning(11)}
@@ -44,6 +47,7 @@ class Scripts:
     marks: Marks
     vocabulary: Vocabulary
     positions: int
+    max_phrase_length: int = USUAL_PHRASE_LENGTH
 
     def spans(self, length: int) -> Script[list[Span]]:
         """The events in a window's first `length` frames, by start and then end."""
@@ -64,18 +68,28 @@ class Scripts:
     def phrases(
         self, words: Sequence[list[int]], wanted: Iterable[Wanted] | None
     ) -> Script[list[tuple[Wanted, Placed]]]:
-        """The box of each `wanted` phrase of a sentence, or with None of those that the model chooses."""
-        sentence = list(chain.from_iterable(words))
+        """The box of each `wanted` phrase of a sentence, or with None of those that the model chooses.
+
+        The phrases and boxes follow the sentence, and they end where the model's positions do.
+        """
+        sentence = list(chain.from_iterable(words))[: self.positions - 2]
         odds = yield from _read([self.vocabulary.start, *sentence, self.marks.cue(Cue.PHRASES)])
         found: list[tuple[Wanted, Placed]] = []
-        given, room = iter(wanted or ()), self.positions - 2 * len(sentence) - 2
-        while (len(found) + 1) * len(self.marks.axes) <= room:
+        given = iter(wanted or ())
+        room = self.positions - 2 - len(sentence) - len(self.marks.axes)  # for the next phrase's tokens
+        while True:
             if wanted is None:
-                phrase, odds = yield from self._choose_phrase(odds, words, found[-1][0].stop if found else 0)
+                phrase, odds = yield from self._choose_phrase(odds, words, found[-1][0].stop if found else 0, room)
             elif phrase := next(given, None):
-                odds = yield from _read(chain.from_iterable(words[phrase.start : phrase.stop]), odds)
+                odds = yield from _read(
+                    list(chain.from_iterable(words[phrase.start : phrase.stop]))[: max(0, room)], odds
+                )
             if not phrase:
                 break
+            if (length := sum(map(len, words[phrase.start : phrase.stop]))) > room:
+                log.warning("a sentence fills the model's %d positions, so its last phrases get no box", self.positions)
+                break
+            room -= length + len(self.marks.axes)
             placed, odds = yield from self._box(odds, phrase.time)
             found.append((phrase, placed))
         return found
@@ -83,7 +97,7 @@ class Scripts:
     def regions(self) -> Script[list[tuple[list[int], Placed]]]:
         odds = yield from _read([self.vocabulary.start, self.marks.cue(Cue.REGIONS)])
         found: list[tuple[list[int], Placed]] = []
-        most = min(MAX_REGIONS, (self.positions - 2) // (len(self.marks.axes) + MAX_PHRASE_TOKENS))
+        most = min(MAX_REGIONS, (self.positions - 2) // (len(self.marks.axes) + self.max_phrase_length))
         while not found or (self._mark_odds(odds) > odds[self.vocabulary.end] and len(found) < most):
             placed, odds = yield from self._box(odds, None)
             tokens, _, odds = yield from self._name(odds)
@@ -97,9 +111,12 @@ class Scripts:
         return tokens, confidence
 
     def _choose_phrase(
-        self, odds: np.ndarray, words: Sequence[list[int]], earliest: int
+        self, odds: np.ndarray, words: Sequence[list[int]], earliest: int, room: int
     ) -> Script[tuple[Wanted | None, np.ndarray]]:
-        """Token by token, among the runs of whole words from `earliest` on. Of equal runs it is the first."""
+        """Token by token, among the runs of whole words from `earliest` on. Of equal runs it is the first.
+
+        A phrase that outgrows `room` tokens is returned as all the remaining words, which do not fit either.
+        """
         sentence = list(chain.from_iterable(words))
         word_at = {token: word for word, token in enumerate(accumulate(map(len, words), initial=0))}
         starts, size = [token for token, word in word_at.items() if word >= earliest], 0
@@ -110,6 +127,8 @@ class Scripts:
                 return None, odds
             if complete and (not options or self._mark_odds(odds) >= max(odds[options].sum(), _PLAUSIBLE)):
                 return Wanted(word_at[complete[0]], word_at[complete[0] + size]), odds
+            if size >= room:
+                return Wanted(earliest, len(words)), odds
             # The earliest that is plausible: there is no going back to a phrase that was skipped.
             token = next(one for one in options if odds[one] >= _PLAUSIBLE * odds[options].max())
             starts = [start for start in starts if sentence[start + size : start + size + 1] == [token]]
@@ -133,7 +152,7 @@ class Scripts:
     def _name(self, odds: np.ndarray) -> Script[tuple[list[int], float, np.ndarray]]:
         tokens: list[int] = []
         sure = 1.0
-        while len(tokens) < MAX_PHRASE_TOKENS:
+        while len(tokens) < self.max_phrase_length:
             words, over = odds[: self.marks.first].copy(), self._mark_odds(odds) + odds[self.vocabulary.end]
             words[[self.vocabulary.end, *(one for one in self.vocabulary.unwritable if one < len(words))]] = -1
             if tokens and over > 0.5:
