@@ -7,4 +7,3 @@ train:
 decoding:
   beam_size: 5
   length_penalty: 0.6
-  no_repeat_ngram: 3

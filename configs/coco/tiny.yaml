@@ -6,5 +6,3 @@ train:
   learning_rate: 7.0e-4
   tower_rate: 4
   precision: fp32
-decoding:
-  max_length: 64

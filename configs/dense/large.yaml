@@ -9,5 +9,3 @@ train:
   micro_batch_size: 8
   learning_rate: 5.0e-5
   log_every: 50
-decoding:
-  no_repeat_ngram: 4 # also across the sentences of a paragraph

@@ -8,4 +8,3 @@ train:
   weight_decay: 0.2
 decoding:
   length_penalty: 0.6
-  no_repeat_ngram: 3

@@ -5,4 +5,3 @@ image_size: 224
 pool: 2
 bert: google-bert/bert-base-uncased
 dropout: 0.1
-max_tokens: 40

@@ -6,4 +6,3 @@ image_size: 224
 pool: 2
 bert: sentence-transformers/all-MiniLM-L6-v2
 dropout: 0.15
-max_tokens: 40

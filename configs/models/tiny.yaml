@@ -1,6 +1,5 @@
 # From scratch, with no download: for the demo and for tests.
 tower: vlp_tiny
-tower_pretrained: false
 freeze_tower: false
 image_size: 64
 pool: 1
@@ -9,4 +8,3 @@ width: 128
 depth: 2
 heads: 4
 dropout: 0.0
-max_tokens: 96

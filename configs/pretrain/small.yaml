@@ -5,4 +5,3 @@ train:
   learning_rate: 5.0e-4
 decoding:
   length_penalty: 0.6
-  no_repeat_ngram: 3

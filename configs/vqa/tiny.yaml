@@ -7,5 +7,3 @@ train:
   tower_rate: 4
   warmup: 0.1
   precision: fp32
-decoding:
-  max_length: 64

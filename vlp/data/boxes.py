@@ -10,7 +10,7 @@ import numpy as np
 from vlp.data.marks import TIMED_BOX, Cue, Marks
 from vlp.data.media import Deferred, present
 from vlp.data.samples import Box, Grounded, Phrase
-from vlp.data.sentences import Sentence, after_prompt, left_to_right
+from vlp.data.sentences import Sentence, after_prompt, left_to_right, truncated
 from vlp.data.source import Sample
 from vlp.data.tokenizer import Tokenizer
 from vlp.data.viewer import Viewer, random_crop
@@ -68,14 +68,13 @@ class BoxWriter:
 
     def _grounded(self, caption: Grounded) -> Sentence:
         specials, words = self.tokenizer.specials, self._words(caption.words)
-        plain = left_to_right(specials.start, [*words, specials.end][: self.max_tokens])
-        if len(words) >= self.max_tokens or not caption.phrases:  # nobody may have looked for its boxes
-            return plain
+        plain = left_to_right(specials.start, [*words, specials.end])
+        if not caption.phrases:  # nobody may have looked for its boxes
+            return truncated(plain, self.max_tokens)
         pairs = (self._words(caption.words[one.start : one.stop]) + self._box(one) for one in caption.phrases)
         rest = left_to_right(self.marks.cue(Cue.PHRASES), [*chain.from_iterable(pairs), specials.end])
-        return Sentence(
-            (plain.tokens + rest.tokens)[: self.positions], (plain.targets + rest.targets)[: self.positions]
-        )
+        whole = Sentence(plain.tokens + rest.tokens, plain.targets + rest.targets)
+        return truncated(whole, self.positions if len(words) < self.max_tokens else self.max_tokens)
 
     def _regions(self, captions: Sequence[Grounded], random: np.random.Generator) -> list[Sentence]:
         """In random order, so that any box may come first, as a user's does."""
@@ -86,8 +85,8 @@ class BoxWriter:
         regions = [[*box, *self._words(said[random.integers(len(said))])] for box, said in names.items()]
         tokens = [token for number in random.permutation(len(regions)) for token in regions[number]]
         specials = self.tokenizer.specials
-        targets = [*tokens, specials.end][: self.positions - 1]
-        return [after_prompt([specials.start, self.marks.cue(Cue.REGIONS)], targets)] if regions else []
+        sentence = after_prompt([specials.start, self.marks.cue(Cue.REGIONS)], [*tokens, specials.end])
+        return [truncated(sentence, self.positions)] if regions else []
 
     def _words(self, words: Sequence[str]) -> list[int]:
         return self.tokenizer.caption(" ".join(words))

@@ -14,7 +14,7 @@ from vlp.errors import BadSample
 
 NO_TARGET = -1
 BLANKED_SHARE = 0.15
-MAX_ANSWER_TOKENS = 24
+USUAL_ANSWER_LENGTH = 24  # tokens
 
 
 class Sentence(NamedTuple):
@@ -24,6 +24,24 @@ class Sentence(NamedTuple):
     weights: list[float] | None = None  # of each token's target; None is 1
     frames: tuple[int, ...] = ()  # of its clip, where it is about only some
     truncated_tokens: int = 0  # how many were cut off to fit a length limit
+
+
+def truncated(sentence: Sentence, length: int) -> Sentence:
+    """Keep the first `length` positions, and count the rest.
+
+    A sentence that is cut loses its end token, or the model would learn to stop in mid-sentence.
+    """
+    return sentence._replace(
+        tokens=sentence.tokens[:length],
+        targets=sentence.targets[:length],
+        weights=sentence.weights and sentence.weights[:length],
+        truncated_tokens=sentence.truncated_tokens + max(0, len(sentence.tokens) - length),
+    )
+
+
+def longest_prompt(positions: int) -> int:
+    """Return how many tokens a prompt may have, so that a model with these positions has room to reply."""
+    return positions - min(USUAL_ANSWER_LENGTH, positions // 2)
 
 
 def left_to_right(start: int, targets: list[int]) -> Sentence:
@@ -38,7 +56,7 @@ def after_prompt(prompt: list[int], targets: list[int]) -> Sentence:
 
 def as_a_whole(tokenizer: Tokenizer, text: str, max_tokens: int) -> Sentence:
     """A text to embed."""
-    return _marked([tokenizer.specials.start, *tokenizer.caption(text)][:max_tokens])
+    return truncated(_marked([tokenizer.specials.start, *tokenizer.caption(text)]), max_tokens)
 
 
 def _marked(tokens: list[int]) -> Sentence:
@@ -71,19 +89,20 @@ class CaptionWriter:
 
     def _sentence(self, text: str, words: list[int], random: np.random.Generator) -> Sentence:
         specials = self.tokenizer.specials
-        # A caption that is cut short loses its end token, or the model would learn to stop in mid-sentence.
-        tokens = [*words, specials.end][: self.max_tokens]
+        tokens = [*words, specials.end]
         if style := style_of(text):
-            return self._styled(tokens, style)
+            return truncated(self._styled(tokens, style), self.max_tokens)
         if isinstance(text, Borrowed) and text.labels:
-            return self._labels_only(text)
+            return truncated(self._labels_only(text), self.max_tokens)
         if random.random() < self.bidirectional_share:
-            return self._with_blanks([specials.start, *tokens], min(len(words), len(tokens)), random)
-        return left_to_right(specials.start, tokens)
+            kept = tokens[: self.max_tokens]
+            blanked = self._with_blanks([specials.start, *kept], min(len(words), len(kept)), random)
+            return blanked._replace(truncated_tokens=len(tokens) - len(kept))
+        return truncated(left_to_right(specials.start, tokens), self.max_tokens)
 
     def _styled(self, tokens: list[int], style: str) -> Sentence:
         prompt = style_prompt(self.tokenizer, style)
-        targets = [*[NO_TARGET] * len(prompt), *tokens][: self.max_tokens]
+        targets = [*[NO_TARGET] * len(prompt), *tokens]
         weights = [self.emphasis.get((style, target), 1.0) for target in targets]
         return Sentence([self.tokenizer.specials.start, *prompt, *tokens][: len(targets)], targets, weights=weights)
 
@@ -93,7 +112,7 @@ class CaptionWriter:
         for place, part in enumerate(word_pattern(text.labels).split(clean(text[:MAX_CHARACTERS]))[:-1]):
             tokens += (encoded := self.tokenizer.encode(part.strip()))
             targets += encoded if place % 2 else [NO_TARGET] * len(encoded)
-        targets = targets[: self.max_tokens] or [NO_TARGET]
+        targets = targets or [NO_TARGET]
         return Sentence([self.tokenizer.specials.start, *tokens][: len(targets)], targets)
 
     def _with_blanks(self, tokens: list[int], words: int, random: np.random.Generator) -> Sentence:
@@ -116,6 +135,8 @@ class QuestionWriter:
     tokenizer: Tokenizer
     max_tokens: int
     written: bool
+    max_answer_length: int = USUAL_ANSWER_LENGTH
+    positions: int | None = None  # for a question and its answer together
 
     def __call__(self, questions: Sequence[Question], random: np.random.Generator) -> list[Sentence]:
         if not self.written:
@@ -124,13 +145,17 @@ class QuestionWriter:
 
     def prompt(self, question: str) -> list[int]:
         """The question mark is how the decoder knows that the answer begins, so there is always one."""
-        words = self.tokenizer.encode(clean(question[:MAX_CHARACTERS]).rstrip("?？ "))
-        return words[: self.max_tokens - 1] + self.tokenizer.encode("?")[-1:]
+        return self.to_classify(question).tokens[1:]
 
     def to_classify(self, question: str) -> Sentence:
-        return _marked([self.tokenizer.specials.start, *self.prompt(question)])
+        words = self.tokenizer.encode(clean(question[:MAX_CHARACTERS]).rstrip("?？ "))
+        kept = words[: self.max_tokens - 1]
+        sentence = _marked([self.tokenizer.specials.start, *kept, *self.tokenizer.encode("?")[-1:]])
+        return sentence._replace(truncated_tokens=len(words) - len(kept))
 
     def _answered(self, question: Question) -> Sentence:
-        specials, prompt = self.tokenizer.specials, self.prompt(question.text)
-        answer = [*self.tokenizer.encode(mode(question.answers)), specials.end][:MAX_ANSWER_TOKENS]
-        return after_prompt([specials.start, *prompt], answer)
+        asked = self.to_classify(question.text)
+        answer = [*self.tokenizer.encode(mode(question.answers)), self.tokenizer.specials.end]
+        sentence = after_prompt(asked.tokens, answer)._replace(truncated_tokens=asked.truncated_tokens)
+        length = len(asked.tokens) - 1 + self.max_answer_length
+        return truncated(sentence, min(length, self.positions or length))

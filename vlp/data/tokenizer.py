@@ -10,7 +10,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from vlp.data.text import clean, rejoin
 from vlp.errors import UserError
 
-MAX_CHARACTERS = 5000  # far more than a model reads; spares tokenising a whole page
+MAX_CHARACTERS = 100_000  # This fills any model's positions many times over, and spares tokenising a whole book.
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from vlp.data.footage import Footage, spread
 from vlp.data.marks import Cue, Marks
 from vlp.data.media import Deferred
 from vlp.data.samples import Story
-from vlp.data.sentences import Sentence, after_prompt
+from vlp.data.sentences import Sentence, after_prompt, truncated
 from vlp.data.source import Sample
 from vlp.data.tokenizer import Tokenizer
 from vlp.data.viewer import WHOLE, Viewer, random_crop
@@ -53,7 +53,8 @@ def random_window(sample: Sample, random: np.random.Generator, viewer: Viewer, f
 def paragraph_prompt(tokenizer: Tokenizer, marks: Marks, earlier: Sequence[str], most: int) -> list[int]:
     """The end of the paragraph so far, in `most` tokens. A first sentence has none, and so is a plain caption."""
     cue = marks.cue(Cue.GO_ON)
-    return [token for sentence in earlier[-_MOST_EARLIER:] for token in (*tokenizer.caption(sentence), cue)][-most:]
+    tokens = [token for sentence in earlier[-_MOST_EARLIER:] for token in (*tokenizer.caption(sentence), cue)]
+    return tokens[max(0, len(tokens) - most) :]
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class EventWriter:
     max_tokens: int
     frames: int  # of an event
     per_window: int
+    positions: int = 256  # for a sentence and the paragraph before it together
 
     def __call__(self, windows: Sequence[Window], random: np.random.Generator) -> list[Sentence]:
         (window,), marks, specials = windows, self.marks, self.tokenizer.specials
@@ -75,7 +77,8 @@ class EventWriter:
 
     def _described(self, told: Told, random: np.random.Generator) -> Sentence:
         specials = self.tokenizer.specials
-        prompt = paragraph_prompt(self.tokenizer, self.marks, told.earlier, self.max_tokens)
-        words = [*self.tokenizer.caption(told.sentence), specials.end][: self.max_tokens]
-        sentence = after_prompt([specials.start, *prompt], words)
+        words = [*self.tokenizer.caption(told.sentence), specials.end]
+        room = min(self.max_tokens, self.positions - min(len(words), self.max_tokens))  # The sentence comes first.
+        prompt = paragraph_prompt(self.tokenizer, self.marks, told.earlier, room)
+        sentence = truncated(after_prompt([specials.start, *prompt], words), len(prompt) + self.max_tokens)
         return sentence._replace(frames=spread(told.first, told.last, self.frames, random))

@@ -52,7 +52,7 @@ class Data(FinetuneData):
         return {
             split: [
                 _without_empty_stories(entry) if training and (entry.split or split) != "test" else entry
-                for entry in story_entries(file, self.videos)
+                for entry in story_entries(file, self.videos, self.rules)
             ]
             for split, file in self.annotation_files.items()
         }
@@ -83,8 +83,8 @@ def _footage(sample: Sample, model: Model) -> Footage:
 
 def _prepare(model: Model, train: Sequence[Sample], config: Config) -> None:
     shape = model.network.blueprint.stack
-    if 2 * max(config.model.window, config.model.max_tokens) + 2 > shape.positions:
-        raise UserError(f"--model.window and --model.max_tokens must be under {shape.positions // 2} for this model")
+    if 2 * config.model.window + 2 > shape.positions:
+        raise UserError(f"--model.window must be under {shape.positions // 2} for this model")
     model.keep_only(marks=Marks(shape.vocabulary, SPAN, config.model.window))
     events = (event for sample in train for story in sample.texts for event in story.events)
     limit_words(model, config, (model.tokenizer.caption(event.sentence) for event in events))
@@ -112,7 +112,9 @@ def _lesson(model: Model, train: Sequence[Sample], config: Config) -> Lesson:
     frame = partial(random_window, viewer=viewer, fps=settings.fps, augment=not settings.freeze_tower)
     return Lesson(
         EventPrediction(model.network, config.label_smoothing),
-        EventWriter(model.tokenizer, marks, settings.max_tokens, settings.frames, config.data.events_per_window),
+        EventWriter(
+            model.tokenizer, marks, model.max_tokens, settings.frames, config.data.events_per_window, model.positions
+        ),
         Framed(ListSource(windows, config.seed), frame, config.seed),
         viewer,
     )

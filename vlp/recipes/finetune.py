@@ -26,8 +26,9 @@ from vlp.recipes.calibration import calibrate
 from vlp.recipes.evaluation import Examiner, Outcome, Sitting
 from vlp.recipes.feature_cache import FeatureCache
 from vlp.recipes.finetune_data import FinetuneData
-from vlp.recipes.recipe import RecipeConfig, begin, share_of, starting_model, training_loader
-from vlp.recipes.results import scores_of, write_results
+from vlp.recipes.lengths import fit_lengths
+from vlp.recipes.recipe import RecipeConfig, begin, contrastive_identity, share_of, starting_model, training_loader
+from vlp.recipes.results import scores_of, write_results, write_unscored
 from vlp.recipes.summary import write_summary
 from vlp.settings import within
 from vlp.system import cache_folder
@@ -91,30 +92,39 @@ class Recipe:
 def finetune(recipe: Recipe, config: FinetuneConfig) -> None:
     world, facts = begin(config, config.data.named, "--data.annotations")
     splits = config.data.read(training=True)
-    data = config.data.identity(splits)
-    with open_run(config.output, config, data, world) as run:
+    data = world.by_leader(lambda: config.data.identity(splits))
+    with open_run(config.output, config, data | contrastive_identity(config, world), world) as run:
         if run.finished:
             return
         model = starting_model(config, run, _stored_widths(splits["train"]))
         if not run.checkpoint:
             torch.manual_seed(config.seed)
             recipe.prepare(model, splits["train"], config)
+            fit_lengths(model, config.decoding, splits["train"])
         fill = _filler(model, config, world)
-        train, val = (recipe.cached(fill, model, one) if fill else one for one in (splits["train"], splits["val"]))
+        train, val = splits["train"], splits.get("val", ())
+        if fill:
+            train, val = recipe.cached(fill, model, train), val and recipe.cached(fill, model, val)
         objective, writer, source, viewer = recipe.lesson(model, train, config)
         loader = replace(training_loader(source, writer, model, config, world), viewer=viewer)
         loader.augment = not config.model.freeze_tower  # so that the cache changes the speed and nothing else
         if not (config.init or run.checkpoint):
             calibrate(model.network, loader, world)
         sitting = Sitting(model, world, loader.share)
-        task = Task(model, objective, loader, lambda: recipe.examine(sitting, val).scores, recipe.best_by)
+        task = Task(model, objective, loader)
+        if val:
+            task = replace(task, validate=lambda: recipe.examine(sitting, val).scores, best_by=recipe.best_by)
         progress = fit(task, config.train, run, AccelerateEngine)
 
-        log.info("Scoring the best model, that of step %d", progress.best_step)
+        chosen, step = ("best", progress.best_step) if val else ("last", progress.step)
+        log.info("Keeping the %s model, that of step %d", chosen, step)
         outcomes = examine(recipe, replace(sitting, model=load(run.folder / "model", world.device), final=True), splits)
-        facts["Best step"] = f"{progress.best_step:,} of {progress.step:,}"
-        world.by_leader(lambda: write_results(run.folder, recipe.title, facts, outcomes, splits))
-        world.by_leader(lambda: write_summary(run.folder, model, recipe.best_by, outcomes, splits))
+        facts[f"{chosen.title()} step"] = f"{step:,} of {progress.step:,}"
+        if outcomes:
+            world.by_leader(lambda: write_results(run.folder, recipe.title, facts, outcomes, splits))
+            world.by_leader(lambda: write_summary(run.folder, model, recipe.best_by, outcomes, splits))
+        else:
+            world.by_leader(lambda: write_unscored(run.folder, recipe.title, facts, "", []))
         world.by_leader(lambda: write_card(run.folder, recipe.title, data, scores_of(outcomes)))
         run.finish()
         log.info("The model and report.html are in %s", run.folder)

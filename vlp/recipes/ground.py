@@ -62,7 +62,8 @@ class Data(FinetuneData):
         if not (root := self.images or self.videos) or (self.images and self.videos):
             raise UserError("give --data.images for Flickr30k Entities, or --data.videos for ActivityNet-Entities")
         return {
-            split: (entity_entries if self.images else segment_entries)(file, root) for split, file in files.items()
+            split: (entity_entries if self.images else segment_entries)(file, root, rules=self.rules)
+            for split, file in files.items()
         }
 
     def shapes(self) -> Splits:
@@ -95,8 +96,9 @@ def _lesson(model: Model, train: Sequence[Sample], config: Config) -> Lesson:
     source: Source = (listed := ListSource(train, config.seed))
     if model.network.tower and not model.network.tower.frozen:
         source = Framed(listed, partial(randomly_cropped, viewer=model.viewer), config.seed)
-    lengths = config.model.max_tokens, blueprint.stack.positions
-    writer = BoxWriter(model.tokenizer, blueprint.marks, *lengths, config.data.captions_per_image)
+    writer = BoxWriter(
+        model.tokenizer, blueprint.marks, model.max_tokens, model.positions, config.data.captions_per_image
+    )
     return Lesson(WordPrediction(model.network, config.label_smoothing), writer, source, model.viewer)
 
 

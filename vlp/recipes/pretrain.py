@@ -15,7 +15,15 @@ from vlp.pretrained import Model
 from vlp.pretrained.card import write_card
 from vlp.recipes.calibration import calibrate
 from vlp.recipes.evaluation import mean_loss, sample_captions
-from vlp.recipes.recipe import RecipeConfig, begin, evaluation_loader, starting_model, training_loader, word_objective
+from vlp.recipes.recipe import (
+    RecipeConfig,
+    begin,
+    contrastive_identity,
+    evaluation_loader,
+    starting_model,
+    training_loader,
+    word_objective,
+)
 from vlp.recipes.results import write_unscored
 from vlp.recipes.shards import ShardsConfig
 from vlp.settings import at_least, free, within
@@ -27,6 +35,7 @@ from vlp.train.world import World
 
 log = logging.getLogger(__name__)
 
+USUAL_MAX_TOKENS = 128  # Web captions have a long tail, and the longest would set the memory that a step needs.
 DROPPING_SHARE = 0.9  # of the run; the rest sees every patch, as all later use does
 
 
@@ -57,7 +66,7 @@ class PretrainConfig(RecipeConfig):
 def run(config: PretrainConfig) -> None:
     world, facts = begin(config, config.data.shards, "--data.shards")
     train, val, identity = config.data.open(config.train.batch_size, config.seed, world)
-    with open_run(config.output, config, identity, world) as run:
+    with open_run(config.output, config, identity | contrastive_identity(config, world), world) as run:
         if run.finished:
             return
         model = starting_model(config, run)
@@ -65,7 +74,9 @@ def run(config: PretrainConfig) -> None:
         torch.manual_seed(config.seed)
         model.keep_only(embedder=config.contrastive > 0)
         model.styles, model.novel_words = [], []
-        writer = CaptionWriter(model.tokenizer, config.model.max_tokens, config.data.captions_per_image)
+        max_tokens = config.model.max_tokens or min(USUAL_MAX_TOKENS, model.max_tokens)
+        model.decoding = config.decoding.fitted(max_tokens, model.positions)
+        writer = CaptionWriter(model.tokenizer, max_tokens, config.data.captions_per_image)
         mixed = replace(writer, bidirectional_share=config.bidirectional_share)
         loader = training_loader(train, mixed, model, config, world)
         loader.drop = _patch_drop(config, model, config.train.total_steps(loader.schedule.steps_per_epoch))

@@ -1,6 +1,7 @@
 """What every recipe has: its settings, its starting model and its loaders."""
 
 import logging
+import math
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -15,11 +16,12 @@ from vlp.data.rules import CURRENT_RULES
 from vlp.data.source import Source
 from vlp.errors import UserError
 from vlp.models.build import adapted, new_network
-from vlp.models.config import ModelConfig
+from vlp.models.config import BUILT_IN_TOWER, ModelConfig
 from vlp.objectives.contrastive import WithContrastive
 from vlp.objectives.words import WordPrediction
 from vlp.pretrained import Model
 from vlp.pretrained.store import WEIGHTS, locate, model_files, read_model
+from vlp.recipes.lengths import DecodingConfig
 from vlp.search import Decoding
 from vlp.settings import at_least, free
 from vlp.train.checkpoints import save_model
@@ -69,11 +71,13 @@ class RecipeConfig:
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
-    decoding: Decoding = field(default_factory=Decoding)
+    decoding: DecodingConfig = field(default_factory=DecodingConfig)
 
     def __post_init__(self) -> None:
         if not 0 <= self.seed < 2**63:
             raise UserError(f"--seed must be a whole number from 0, not {self.seed}")
+        if self.model.tower_pretrained is None:
+            self.model.tower_pretrained = self.model.tower != BUILT_IN_TOWER
 
 
 def begin(config: RecipeConfig, data: object | None, data_flag: str) -> tuple[World, dict[str, str]]:
@@ -110,14 +114,26 @@ def starting_model(config: RecipeConfig, run: Run, stored: Widths | None = None)
         if config.init:
             source = read_model(locate(config.init))
             network = adapted(source.network, config.model, stored)
-            model = replace(source, network=network, decoding=config.decoding, preset=config.preset)
+            model = replace(source, network=network, preset=config.preset)
         else:
-            model = Model(*new_network(config.model, stored), config.decoding, config.preset)
-        if config.decoding.max_length > (positions := model.network.blueprint.stack.positions):
-            raise UserError(f"--decoding.max_length must be at most {positions}, the positions that the stack has")
+            if config.model.freeze_tower and not stored:
+                _check_frozen_tower(config.model)
+            model = Model(*new_network(config.model, stored), Decoding(), config.preset)
+        model.decoding = config.decoding.fitted(0, model.positions)  # The recipe fits it again, to its texts.
         return model
 
     return build() if run.world.size == 1 else _handed_round(build, run)
+
+
+def _check_frozen_tower(model: ModelConfig) -> None:
+    """Refuse to freeze a random tower. The built-in one has no other weights, and serves to try a command out."""
+    if model.tower == BUILT_IN_TOWER:
+        log.warning("%s is random, and stays so when frozen; for real results name another --model.tower", model.tower)
+    elif not model.tower_pretrained:
+        raise UserError(
+            f"--model.freeze_tower would keep {model.tower} random; "
+            "give --model.tower_pretrained true, or --model.freeze_tower false"
+        )
 
 
 def _handed_round(build: Callable[[], Model], run: Run) -> Model:
@@ -139,6 +155,18 @@ def word_objective(model: Model, config: RecipeConfig, contrastive: float, smoot
     if contrastive:
         return WithContrastive(model.unified, contrastive, config.train.micro_batch_size, smoothing)
     return WordPrediction(model.network, smoothing)
+
+
+def contrastive_identity(config: RecipeConfig, world: World) -> dict[str, str]:
+    """Return what decides a contrastive run's negatives, which a resumed run must keep like its data.
+
+    The negatives are one micro-batch of every rank. Where that is the whole step, any number of ranks gives the same.
+    """
+    if not getattr(config, "contrastive", 0):
+        return {}
+    micro_batches = math.ceil(config.train.batch_size / world.size / config.train.micro_batch_size)
+    negatives = "the whole batch" if micro_batches == 1 else f"1/{micro_batches} of the batch on {world.size} rank(s)"
+    return {"the pool of contrastive negatives (--train.micro_batch_size × ranks)": negatives}
 
 
 def training_loader(source: Source, writer: Writer, model: Model, config: RecipeConfig, world: World) -> Loader:

@@ -5,4 +5,3 @@ train:
 decoding: # the reward has taught it when to stop
   beam_size: 3
   length_penalty: 1.0
-  no_repeat_ngram: 0

@@ -1,0 +1,145 @@
+"""No text is cut below the model's positions, and whatever is cut is counted."""
+
+import json
+from importlib import import_module
+
+import numpy as np
+import pytest
+import torch
+from helpers import encoded, history, new_model, random_pixels, write_tar
+from PIL import Image
+
+import vlp
+from vlp.cli.settings import CONFIGS, parse
+from vlp.data.boxes import BoxWriter
+from vlp.data.marks import BOX, SPAN, Marks
+from vlp.data.samples import Event, Grounded, Phrase, Question, Story, in_style
+from vlp.data.sentences import CaptionWriter, as_a_whole
+from vlp.data.source import Sample
+from vlp.data.windows import EventWriter, Told, Window
+from vlp.pretrained.grounding import Grounder
+from vlp.recipes.lengths import DecodingConfig, fit_lengths
+from vlp.recipes.pretrain import PretrainConfig
+from vlp.search.marking import Wanted
+
+SMALL = ["--model.width=32", "--model.image_size=32", "--decoding.beam_size=1", "--train.steps=1"]
+PICTURE, RANDOM = Image.new("RGB", (32, 32), "red"), np.random.default_rng(0)
+
+
+def reds(count):
+    """Return a text of exactly `count` tokens."""
+    return " ".join(["red"] * count)
+
+
+@pytest.fixture
+def finetune_on(tmp_path, vlp_command):
+    def run(caption, *flags):
+        for split, colour in (("train", "red"), ("val", "blue")):
+            Image.new("RGB", (32, 32), colour).save(tmp_path / f"{split}.png")
+            (tmp_path / f"{split}.csv").write_text(f"file,caption\n{split}.png,{caption}\n")
+        data = [f"--data.annotations={tmp_path / 'train.csv'}", f"--data.val_annotations={tmp_path / 'val.csv'}"]
+        log = vlp_command("finetune", "coco", *SMALL, *data, *flags, "--output", tmp_path / "run").err
+        return vlp.load(tmp_path / "run"), history(tmp_path / "run", "truncated_share"), log
+
+    return run
+
+
+def test_finetuning_a_pretrained_model_keeps_long_captions_and_can_write_them(finetune_on, saved_model):
+    model, shares, _ = finetune_on(reds(140), f"--init={saved_model}")
+    assert shares == [0]
+    assert model.decoding.max_length == 141
+
+
+def test_the_users_limits_hold_and_the_share_cut_is_logged(finetune_on):
+    model, shares, log = finetune_on(reds(99), "--model.max_tokens=25", "--decoding.max_length=4")
+    assert shares == [0.75]
+    assert "75.00% of tokens truncated" in log
+    assert model.decoding.max_length == 4
+
+
+def test_pretraining_keeps_128_tokens(tmp_path, vlp_command):
+    write_tar(tmp_path / "a.tar", [("0.jpg", encoded()), ("0.txt", reds(159))])
+    flags = [f"--data.shards={tmp_path / 'a.tar'}", "--bidirectional_share=0", "--train.batch_size=1"]
+    vlp_command("pretrain", *SMALL, *flags, "--output", tmp_path / "run")
+    assert history(tmp_path / "run", "truncated_share") == [32 / 160]
+    assert vlp.load(tmp_path / "run").decoding.max_length == 128
+
+
+@pytest.mark.parametrize(
+    "preset", sorted(CONFIGS.glob("[!m]*/*.yaml")), ids=lambda path: str(path.relative_to(CONFIGS))
+)
+def test_no_preset_cuts_or_forbids_text(preset):
+    recipe = "coco" if preset.parent.name == "classic" else preset.parent.name
+    kind = PretrainConfig if recipe == "pretrain" else import_module(f"vlp.recipes.{recipe}").Config
+    flags = ["--architecture=aoa"] if preset.parent.name == "classic" else []
+    config = parse(kind, recipe, "vlp", ["--config", preset.stem, *flags])
+    assert (config.model.max_tokens, config.decoding.max_length) == (None, None)
+    assert (config.decoding.no_repeat_ngram, config.decoding.min_length) == (0, 1)
+
+
+def test_every_kind_of_caption_counts_what_it_loses():
+    tokenizer = new_model().tokenizer
+    (plain, styled) = CaptionWriter(tokenizer, 10)([reds(29), in_style(reds(29), "red")], RANDOM)
+    (blanked,) = CaptionWriter(tokenizer, 10, bidirectional_share=1)([reds(29)], RANDOM)
+    (page,) = CaptionWriter(tokenizer, 10)([reds(2999)], RANDOM)
+    cut = [
+        sentence.truncated_tokens for sentence in (plain, styled, blanked, as_a_whole(tokenizer, reds(29), 10), page)
+    ]
+    assert cut == [20, 20 + len(tokenizer.encode("red:")), 20, 20, 2990]
+
+
+def test_long_questions_and_answers_are_learned_whole_and_only_the_positions_cut_them():
+    model, question = new_model(), Question(1, "", reds(100), (reds(60),))
+    model.learn_answers({})
+    fit_lengths(model, DecodingConfig(), [Sample(0, PICTURE, (question,))])
+    whole, cut = model.question_writer([question, Question(2, "", reds(300), (reds(60),))], RANDOM)
+    assert whole.truncated_tokens == 0
+    assert whole.targets[-61:] == [*model.tokenizer.encode(reds(60)), model.tokenizer.specials.end]
+    assert len(cut.tokens) == model.positions
+    assert len(cut.tokens) + cut.truncated_tokens == len(whole.tokens) + 200
+
+    model.network.limit_words(model.tokenizer.encode("red"))  # It can then never end an answer.
+    answers = model.answer(PICTURE, [reds(3), reds(300)])
+    assert [answer.text for answer in answers] == [reds(61), reds(24)]
+
+
+def test_a_long_event_sentence_takes_its_room_from_the_paragraph():
+    model = new_model()
+    fit_lengths(model, DecodingConfig(), [Sample(0, PICTURE, (Story(9, (Event(0, 9, reds(200)),)),))])
+    assert model.decoding.max_length == 201
+    writer = EventWriter(model.tokenizer, Marks(len(model.tokenizer), SPAN, 8), model.max_tokens, 2, 1, model.positions)
+    for length, lost in ((200, 0), (300, 46)):
+        _, sentence = writer([Window(8, [(0, 8)], [Told(0, 8, reds(length), (reds(200),))])], RANDOM)
+        assert (len(sentence.tokens), sentence.truncated_tokens) == (model.positions, lost)
+
+
+def test_a_long_grounded_caption_keeps_its_boxes():
+    model = new_model()
+    model.keep_only(marks=(marks := Marks(len(model.tokenizer), BOX, 8)))
+    caption = Grounded(("red",) * 150, (Phrase(0, 20, ((0, 0, 1, 1),)),))
+    fit_lengths(model, DecodingConfig(), [Sample(0, PICTURE, (caption,))])
+    assert (model.decoding.max_length, model.max_phrase_length) == (151, 20)
+    whole, _ = BoxWriter(model.tokenizer, marks, model.max_tokens, model.positions, 1)([caption], RANDOM)
+    cut, _ = BoxWriter(model.tokenizer, marks, 40, model.positions, 1)([caption], RANDOM)
+    assert (len(whole.tokens), whole.truncated_tokens, cut.truncated_tokens) == (176, 0, 136)
+
+    asked = [(caption.words, [Wanted(0, 20), Wanted(20, 150)])]  # The second phrase does not fit after the sentence.
+    with torch.no_grad():
+        ((found,),) = Grounder(model).place(model.see(random_pixels(1)), [asked])
+    assert [phrase for phrase, _ in found] == [Wanted(0, 20)]
+
+
+def test_a_caption_says_whether_it_ran_into_the_limit():
+    model = new_model()
+    end, (red,) = model.tokenizer.specials.end, model.tokenizer.encode("red")
+    model.network.head.bias.data[[end, red]] = torch.tensor([40.0, 20.0])
+    (ended,), (cut,) = (model.caption(PICTURE, min_length=3, max_length=length) for length in (4, 3))
+    assert (ended.text, ended.truncated, cut.text, cut.truncated) == (reds(3), False, reds(3), True)
+    assert json.dumps(cut.as_record()).endswith('"truncated": true}')
+
+
+def test_a_prefix_takes_its_room_from_a_max_length_that_fills_the_positions():
+    model = new_model()
+    model.network.limit_words(model.tokenizer.encode("red"))
+    (caption,) = model.caption(PICTURE, prefix=reds(10), max_length=255, beam_size=1)
+    assert (caption.text, caption.truncated) == (reds(256), True)
