@@ -40,6 +40,7 @@ class Features(NamedTuple):
 class Widths(NamedTuple):
     total: int
     flow: int = 0
+    has_boxes: bool = False
 
 
 def with_flow(frames: Features, flow: np.ndarray) -> Features:

@@ -34,8 +34,8 @@ def new_network(config: ModelConfig, stored: Widths | None = None) -> tuple[Netw
         stack = replace(stack, width=width, inner_width=4 * width, heads=math.gcd(width, 8))
     backbone = None if stored else backbones.create(config, bool(config.tower_pretrained))
     tower = backbones.measure(backbone, config) if backbone else None
-    total, flow = stored or Widths(tower.width if tower else 0)
-    network = _network(Blueprint(config, stack, tower, total, flow_width=flow), backbone)
+    total, flow, has_boxes = stored or Widths(tower.width if tower else 0)
+    network = _network(Blueprint(config, stack, tower, total, flow_width=flow, trained_on_boxes=has_boxes), backbone)
     network.start_from(weights)
     return network, tokenizer
 
@@ -58,8 +58,8 @@ def adapted(source: Network, config: ModelConfig, stored: Widths | None = None) 
     for name in _GIVEN_BY_WEIGHTS:
         if getattr(config, name) != getattr(old.config, name):
             raise UserError(f"--model.{name} cannot differ from the starting model's {getattr(old.config, name)!r}")
-    total, flow = stored or Widths(old.visual_width)
-    blueprint = replace(old, config=config, tower=None, visual_width=total, flow_width=flow)
+    total, flow, has_boxes = stored or Widths(old.visual_width)
+    blueprint = replace(old, config=config, tower=None, visual_width=total, flow_width=flow, trained_on_boxes=has_boxes)
     backbone = None
     if not stored:
         if not (source.tower and old.tower):

@@ -102,8 +102,14 @@ class Blueprint:
     marks: Marks | None = None  # its tokens for times or places
     topics: int = 0  # that it predicts for the interpretive loss
     flow_width: int = 0  # how many of the stored features' last columns are a second stream
+    trained_on_boxes: bool = False  # whether its stored features are known to have come with boxes
     git: bool = False  # GIT's head is untied and has no transform
     resize_to: int | None = None  # GIT resizes the shorter side to this and takes the middle
+
+    @property
+    def relates_boxes(self) -> bool:
+        """Say whether the model's attention rests on where its regions lie."""
+        return self.config.decoder == "object_relation"
 
     @property
     def tokens(self) -> int:

@@ -67,7 +67,14 @@ class Model:
     def viewer(self) -> Viewer:
         blueprint = self.network.blueprint
         feature_width = None if blueprint.tower else blueprint.visual_width
-        return Viewer(blueprint.config.image_size, blueprint.config.frames, blueprint.resize_to, feature_width)
+        return Viewer(
+            blueprint.config.image_size,
+            blueprint.config.frames,
+            blueprint.resize_to,
+            feature_width,
+            blueprint.trained_on_boxes,
+            blueprint.relates_boxes,
+        )
 
     @property
     def vocabulary(self) -> Vocabulary:

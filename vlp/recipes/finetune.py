@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vlp.data.features import Features, Widths
+from vlp.data.features import WHERE_BOXES_GO, Features, Widths
 from vlp.data.loader import Writer
 from vlp.data.media import present
 from vlp.data.samples import Split
 from vlp.data.source import Sample, Source
 from vlp.data.splits import Splits
 from vlp.data.viewer import Viewer
-from vlp.errors import BadSample
+from vlp.errors import BadSample, UserError
 from vlp.objectives.objective import Objective
 from vlp.pretrained import Model, load
 from vlp.pretrained.card import write_card
@@ -98,6 +98,7 @@ def finetune(recipe: Recipe, config: FinetuneConfig) -> None:
             return
         model = starting_model(config, run, _stored_widths(splits["train"]))
         if not run.checkpoint:
+            _refuse_missing_boxes(model)
             torch.manual_seed(config.seed)
             recipe.prepare(model, splits["train"], config)
             fit_lengths(model, config.decoding, splits["train"])
@@ -153,6 +154,12 @@ def limit_words(model: Model, config: FinetuneConfig, sentences: Iterable[list[i
     model.network.limit_words({model.tokenizer.specials.end, *known, *chain.from_iterable(sentences)})
 
 
+def _refuse_missing_boxes(model: Model) -> None:
+    blueprint = model.network.blueprint
+    if blueprint.relates_boxes and not (blueprint.tower or blueprint.trained_on_boxes):
+        raise UserError(f"{blueprint.config.decoder} needs boxes, and these features have none; {WHERE_BOXES_GO}")
+
+
 def _stored_widths(samples: Sequence[Sample]) -> Widths | None:
     """None unless the samples are stored features."""
     for sample in samples:
@@ -160,7 +167,9 @@ def _stored_widths(samples: Sequence[Sample]) -> Widths | None:
             media = present(sample.media)
         except BadSample:
             continue
-        return Widths(media.values.shape[1], media.flow_width) if isinstance(media, Features) else None
+        if not isinstance(media, Features):
+            return None
+        return Widths(media.values.shape[1], media.flow_width, has_boxes=media.boxes is not None)
     return None
 
 
