@@ -29,7 +29,7 @@ class AnswerClassification(Objective):
         scored = [
             (row, self._classes[answer], score)
             for row, question in enumerate(questions)
-            for answer, score in soft_scores(question.answers).items()
+            for answer, score in soft_scores(question.answers, question.blanks).items()
             if answer in self._classes
         ]
         rows, classes, scores = torch.tensor(scored).reshape(-1, 3).to(log_probs.device, non_blocking=True).unbind(1)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
+from vlp.metrics.unspaced import split_characters
 from vlp.search.beams import Hypothesis
 
 NOVELTY = 1.5  # what a wholly new sentence is worth, in log-probability a token
@@ -11,7 +12,7 @@ NOVELTY = 1.5  # what a wholly new sentence is worth, in log-probability a token
 
 def most_different(found: dict[str, Hypothesis], count: int) -> list[str]:
     """The first, then by maximal marginal relevance: likely ones that share few word pairs with those before."""
-    pairs = {text: set(pairwise(["", *text.split()])) for text in found}
+    pairs = {text: set(pairwise(["", *split_characters(text)])) for text in found}
 
     def merit(text: str, before: Sequence[str]) -> float:
         said = set().union(*(pairs[other] for other in before))
