@@ -136,7 +136,7 @@ def _examine(sitting: Sitting, samples: Sequence[Sample]) -> Outcome:
         for place, events in found.items()
         for key, _, ((duration, truth), *_) in [samples[place]]
     ]
-    records = {name: list(map(_record, events)) for name, events in results.items()}
+    records = {sample.key: list(map(_record, results.get(sample.key, ()))) for sample in samples}
     document = {"version": "VERSION 1.0", "results": records, "external_data": {"used": True, "details": "pretrained"}}
     return Outcome(marked, document, {name: one for name, one in scores.items() if sitting.final or _is_logged(name)})
 

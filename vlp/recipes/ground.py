@@ -129,7 +129,7 @@ def _examine(sitting: Sitting, samples: Sequence[Sample]) -> Outcome:
         )
         for place, caption in captions.items()
     ]
-    return Outcome(marked, [_record(samples[place], caption) for place, caption in captions.items()], scores)
+    return Outcome(marked, [_record(sample, captions.get(place)) for place, sample in enumerate(samples)], scores)
 
 
 def _answer(model: Model, final: bool, batch: Batch) -> list[_Answered]:
@@ -178,7 +178,10 @@ def _text(caption: Grounded) -> str:
     return clean(" ".join(caption.words))
 
 
-def _record(sample: Sample, caption: Caption) -> dict[str, Any]:
+def _record(sample: Sample, caption: Caption | None) -> dict[str, Any]:
+    """Return a sample's entry in the predictions. An unreadable one has no caption, and keeps an empty entry."""
+    if caption is None:
+        return {"image_id": sample.key, "caption": "", "phrases": []}
     canvas = Canvas.of(sample.media)
     phrases = [canvas.scaled(region).as_record() for region in caption.regions]
     record = {"image_id": sample.key, "caption": caption.text, "phrases": phrases}
