@@ -61,7 +61,7 @@ def find_shards(pattern: str, timeout: float = DEFAULT_TIMEOUT) -> list[Location
         raise UserError(f"the braces in the shard pattern {redacted(pattern)} do not pair up") from None
     matches = {name: [Remote(name, timeout)] if is_remote(name) else _matches(Path(name)) for name in names}
     if missing := [name for name, found in matches.items() if not found]:
-        raise UserError(f"no shard is at {some(missing)}; check the path or the pattern")
+        raise UserError(f"no shard is at {some(map(redacted, missing))}; check the path or the pattern")
     # A shard that is named twice is still read once a pass.
     every: list[Location] = [shard for found in matches.values() for shard in found]
     refuse_unfinished(shard for shard in every if isinstance(shard, Path))
