@@ -62,11 +62,8 @@ if __name__ == "__main__":
         flags = prepare(Path(scratch), chosen.precision)
         bare = bare_rates(flags, chosen.rounds)
         began = time.perf_counter()
-        launcher = [
-            Path(sys.executable).with_name("deepspeed"),
-            "--num_gpus=1",
-            Path(__file__).parents[1] / "launch" / "pretrain.py",
-        ]
+        launcher = [sys.executable, "-m", "deepspeed.launcher.runner", "--num_gpus=1"]
+        launcher.append(Path(__file__).parents[1] / "launch" / "pretrain.py")
         subprocess.run([*launcher, *flags], check=True, stdout=subprocess.DEVNULL)
         wall, lines = time.perf_counter() - began, read_history(Path(scratch, "run"))
         bare += bare_rates(flags, chosen.rounds)

@@ -1,5 +1,6 @@
 """Small real things for tests: shards, annotation files, models, and the real launchers."""
 
+import hashlib
 import io
 import json
 import os
@@ -12,6 +13,7 @@ import sys
 import tarfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -129,6 +131,18 @@ def captions_as_text(by_image, start=0):
 def history(folder, name="loss"):
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return [line[name] for line in lines if name in line]
+
+
+def code_fingerprint(root=ROOT):
+    """Return a digest of all that decides a run's result: the code, the presets and the main libraries' versions."""
+    digest = hashlib.sha256()
+    for library in ("torch", "torchvision", "transformers", "timm", "deepspeed", "accelerate"):
+        digest.update(version(library).encode())
+    for folder in ("vlp", "configs", "launch", "finetune", "benchmarks", "tests/acceptance"):
+        for path in sorted((root / folder).rglob("*")):
+            if path.is_file() and "__pycache__" not in path.parts:
+                digest.update(repr((str(path.relative_to(root)), path.read_bytes())).encode())
+    return digest.hexdigest()[:16]
 
 
 def free_port():

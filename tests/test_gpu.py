@@ -32,20 +32,21 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 VIT = ["--model.tower=test_vit", '--model.tower_options={"patch_size": 8}', "--model.pool=2"]
 SHORT = [*SMALL_MODEL, "--data.scenes=16", "--train.batch_size=8", "--train.micro_batch_size=4", "--data.workers=0"]
 SHORT += ["--train.steps=4", "--train.save_every=2", "--train.eval_every=4", "--train.log_every=1"]
-PRETRAIN = ["pretrain", *VIT, "--data.val_samples=8"]
+PRETRAINING = [*VIT, "--data.val_samples=8"]
+# Each name is a command's words and, after a colon, what sets the variant apart.
 RECIPES = {
-    "pretrain": [*PRETRAIN, "--patch_drop=0.5", "--data.workers=2"],
-    "zero2": [*PRETRAIN, "--train.zero_stage=2", "--train.activation_checkpointing=true"],
-    "contrastive": [*PRETRAIN, "--contrastive=1"],
-    "coco": ["finetune", "coco", "--init={init}"],
-    "frozen": ["finetune", "coco", "--init={init}", "--model.freeze_tower=true"],
-    "scst": ["finetune", "coco", "--init={init}", "--objective=scst"],
-    "video": ["finetune", "video", "--init={init}"],
-    "vqa": ["finetune", "vqa", "--init={init}"],
-    "vqa_write": ["finetune", "vqa", "--init={init}", "--objective=write"],
-    "dense": ["finetune", "dense", "--init={init}", "--model.window=12"],
-    "ground": ["finetune", "ground", "--init={init}"],
-    "up_down": ["finetune", "coco", "--architecture=up_down"],
+    "pretrain": [*PRETRAINING, "--patch_drop=0.5", "--data.workers=2"],
+    "pretrain: zero 2": [*PRETRAINING, "--train.zero_stage=2", "--train.activation_checkpointing=true"],
+    "pretrain: contrastive": [*PRETRAINING, "--contrastive=1"],
+    "finetune coco": ["--init={init}"],
+    "finetune coco: frozen tower": ["--init={init}", "--model.freeze_tower=true"],
+    "finetune coco: self-critical": ["--init={init}", "--objective=scst"],
+    "finetune coco: a baseline": ["--architecture=up_down"],
+    "finetune video": ["--init={init}"],
+    "finetune vqa": ["--init={init}"],
+    "finetune vqa: writing": ["--init={init}", "--objective=write"],
+    "finetune dense": ["--init={init}", "--model.window=12"],
+    "finetune ground": ["--init={init}"],
 }
 # NCCL refuses two ranks on one card, so there they use gloo.
 ON_ONE_GPU = "import runpy, torch; torch.distributed.init_process_group('gloo'); runpy.run_path('tests/several.py')"
@@ -62,14 +63,13 @@ def fresh_compiler_and_no_java(monkeypatch):
 def pretrained(tmp_path_factory):
     output = tmp_path_factory.mktemp("pretrained")
     flags = ["--train.steps=20", "--train.save_every=20", "--train.eval_every=20", "--train.compile=false"]
-    main([*PRETRAIN, *SHORT, *flags, "--contrastive=1", f"--output={output}"])
+    main(["pretrain", *PRETRAINING, *SHORT, *flags, "--contrastive=1", f"--output={output}"])
     return output / "model"
 
 
 def command_of(name, init):
-    words = [word.replace("{init}", str(init)) for word in RECIPES[name]]
-    first_flag = next(index for index, word in enumerate(words) if word.startswith("--"))
-    return [*words[:first_flag], *SHORT, *words[first_flag:]]
+    flags = [flag.replace("{init}", str(init)) for flag in RECIPES[name]]
+    return [*name.partition(":")[0].split(), *SHORT, *flags]
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -83,19 +83,17 @@ def test_each_recipe_trains_and_resumes(vlp_command, tmp_path, pretrained, name)
     assert resumed[2] == pytest.approx(whole[2], abs=1e-3)  # Later steps depend on the order of a GPU's atomic sums.
 
 
-@pytest.mark.compiled
-@pytest.mark.parametrize("name", [name for name in RECIPES if name != "up_down"])
-def test_each_recipe_compiles_by_default_and_equals_the_uncompiled_run(vlp_command, tmp_path, pretrained, name):
+@pytest.mark.parametrize("name", RECIPES)
+def test_each_recipe_is_compiled_by_default_and_equals_the_plain_run(vlp_command, tmp_path, pretrained, name):
     command = [*command_of(name, pretrained), "--train.precision=bf16", "--train.steps=2"]
     assert "Training uncompiled" not in vlp_command(*command, "--output", tmp_path / "compiled").err
-    if name == "scst":  # Rounding changes which captions are sampled, so the two runs cannot be compared.
+    if "--objective=scst" in command:  # Rounding changes which captions are sampled, so no two runs agree.
         assert torch.tensor(history(tmp_path / "compiled", "grad_norm")).isfinite().tolist() == [True, True]
         return
     vlp_command(*command, "--train.compile=false", "--output", tmp_path / "plain")
     assert history(tmp_path / "compiled") == pytest.approx(history(tmp_path / "plain"), rel=0.02)
 
 
-@pytest.mark.compiled
 def test_a_compiled_bf16_step_is_the_cpus_and_never_waits_for_the_device():
     model = new_model(tower="test_vit", tower_options={"patch_size": 8}, pool=2, width=64)
     writer = CaptionWriter(model.tokenizer, 40, bidirectional_share=0.25)
@@ -149,7 +147,8 @@ def test_a_loaded_model_gives_the_cpus_results(pretrained, tmp_path):
 
 def test_two_ranks_train_as_one_does(vlp_command, tmp_path, pretrained):
     flags = ["--train.compile=false", "--data.workers=0", "--train.precision=bf16"]
-    commands = {name: [*command_of(name, pretrained), *flags] for name in ("pretrain", "zero2", "coco", "vqa")}
+    names = ("pretrain", "pretrain: zero 2", "finetune coco", "finetune vqa")
+    commands = {name: [*command_of(name, pretrained), *flags] for name in names}
     on_two = json.dumps([[*command, f"--output={tmp_path / name}"] for name, command in commands.items()])
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
     if torch.cuda.device_count() > 1:

@@ -1,15 +1,17 @@
 """The scores that the docs state, from the commands that users type. About five hours on two cores.
 
-With `VLP_ACCEPTANCE_RUNS` the runs are kept in that folder, where finished ones are not run again.
+With `VLP_ACCEPTANCE_RUNS` the runs are kept in that folder, and finished ones are not run again. Each version of the
+code has a subfolder of its own, so no test passes on a run that other code made.
 """
 
 import json
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
-from helpers import accelerate, deepspeed, launch
+from helpers import accelerate, code_fingerprint, deepspeed, launch
 
 import vlp
 from vlp.data.media import Clip
@@ -21,7 +23,13 @@ pytestmark = pytest.mark.acceptance
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    return Path(os.environ.get("VLP_ACCEPTANCE_RUNS") or tmp_path_factory.mktemp("runs"))
+    kept = Path(os.environ.get("VLP_ACCEPTANCE_RUNS") or tmp_path_factory.mktemp("runs")).resolve()
+    folder = kept / code_fingerprint()
+    folder.mkdir(parents=True, exist_ok=True)
+    yield folder
+    if code_fingerprint() != folder.name:
+        folder.rename(tempfile.mkdtemp(prefix="mixed-", dir=kept))
+        pytest.fail("the code changed while the tests ran, so their runs will not be used again")
 
 
 def finetuned(recipe, output, *flags):
@@ -47,13 +55,27 @@ def test_shapes_pretraining_helps(runs, on_shapes):
     assert pretrained["val"]["CIDEr"] > 2 * finetuned("coco", runs / "shapes" / "few-new", *few)["val"]["CIDEr"]
 
 
-@pytest.mark.parametrize(("objective", "least"), [("classify", 90), ("write", 85)])
-def test_shapes_questions_are_answered_from_the_image(runs, on_shapes, objective, least):
-    scores = finetuned("vqa", runs / "shapes" / f"vqa-{objective}", "--init", on_shapes, "--objective", objective)[
-        "test"
-    ]
-    assert scores["accuracy"] >= least
-    assert scores["accuracy_with_wrong_image"] < 35  # guessing gets 28
+@pytest.fixture(scope="module")
+def shapes_vqa_scores(runs, on_shapes):
+    return {
+        objective: finetuned("vqa", runs / "shapes" / f"vqa-{objective}", "--init", on_shapes, "--objective", objective)
+        for objective in ("classify", "write")
+    }
+
+
+WRITES_TOO_FEW = pytest.mark.xfail(strict=True, reason="the tiny model writes 88.3% of the answers right, not yet 90")
+
+
+@pytest.mark.parametrize("objective", ["classify", pytest.param("write", marks=WRITES_TOO_FEW)])
+def test_nine_in_ten_shapes_questions_are_answered(shapes_vqa_scores, objective):
+    assert shapes_vqa_scores[objective]["test"]["accuracy"] >= 90
+
+
+@pytest.mark.parametrize("objective", ["classify", "write"])
+def test_shapes_questions_are_answered_from_the_image(shapes_vqa_scores, objective):
+    scores = shapes_vqa_scores[objective]["test"]
+    assert scores["accuracy_with_wrong_image"] < 35  # Guessing gets 28.
+    assert scores["accuracy"] > 88.3 - 3  # The expected failure above must not hide a fall from the stated figure.
 
 
 class Backwards(Clip):

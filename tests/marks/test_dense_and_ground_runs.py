@@ -59,7 +59,7 @@ def dense(videos, tmp_path_factory):
     return output, flags
 
 
-def test_a_dense_run_skips_what_is_missing_and_resumes_exactly(dense, vlp_command, tmp_path):
+def test_a_dense_run_skips_what_is_missing_and_resumes_exactly(dense, videos, vlp_command, tmp_path):
     output, flags = dense
     rewound(output, tmp_path / "again", 35)
     log = vlp_command(*DENSE, *flags, "--output", tmp_path / "again").err
@@ -68,10 +68,15 @@ def test_a_dense_run_skips_what_is_missing_and_resumes_exactly(dense, vlp_comman
     )
     assert history(tmp_path / "again") == history(output)
     scores = json.loads((output / "scores.json").read_text())["val"]
+    # The run cuts events short at their video's end, whereas `vlp score dense` takes references as they are.
+    references = json.loads((videos / "events.json").read_text())
+    for video in references.values():
+        video["timestamps"] = [[start, min(end, video["duration"])] for start, end in video["timestamps"]]
+    (tmp_path / "cut.json").write_text(json.dumps(references))
     scored = vlp_command(
-        "score", "dense", output / "predictions" / "val.json", flags[0].partition("=")[2], "--subset", "--json"
+        "score", "dense", output / "predictions" / "val.json", tmp_path / "cut.json", "--subset", "--json"
     )
-    assert json.loads(scored.out)["recall@0.3"] == pytest.approx(scores["recall@0.3"], abs=20)
+    assert json.loads(scored.out)["recall@0.3"] == pytest.approx(scores["recall@0.3"])
     assert scores["recall@0.3"] > 0
     assert "paragraph CIDEr, given segments" in scores
 
