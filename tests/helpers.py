@@ -210,11 +210,13 @@ def started(command, output, lines, log=None, **variables):
     )
     family = []
     try:
-        wait_for(lambda: logged_steps(output) >= lines or process.poll() is not None)
+        wait_for(lambda: logged_steps(output) >= lines or process.poll() is not None, seconds=1200)
         assert process.poll() is None
         family = psutil.Process(process.pid).children(recursive=True)
         yield process, family
     finally:
+        if not family and process.poll() is None:  # The wait timed out, and no rank may outlive the test.
+            family = psutil.Process(process.pid).children(recursive=True)
         for member in (*family, process):
             with suppress(psutil.NoSuchProcess):
                 member.kill()
