@@ -58,13 +58,15 @@ def test_a_misplaced_name_shows_no_secret(vlp_command, tmp_path, arguments):
     [
         "shard: https://me:SECRET@host/a.tar",
         "shards: ['pipe:curl -u me:SECRET https://host/a.tar']",
+        "shards: me:SECRET@host/a.tar",
+        "shards: host/a.tar?token=SECRET",
         "shards: 'https://me:SECRET@host/a.tar",
         "shards: pipe:curl -H 'Authorization: SECRET' https://host/a.tar",
     ],
 )
 def test_a_mistake_in_a_config_file_shows_no_secret(vlp_command, tmp_path, line):
     (tmp_path / "mine.yaml").write_text(f"data:\n  {line}\n")
-    assert "SECRET" not in vlp_command("pretrain", "--config", tmp_path / "mine.yaml", fails=True)
+    assert "SECRET" not in vlp_command("pretrain", "--config", tmp_path / "mine.yaml", "--output", tmp_path, fails=True)
 
 
 def test_spaces_beside_the_separator_are_not_part_of_a_name(vlp_command, server, tmp_path, capfd):
