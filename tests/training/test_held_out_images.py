@@ -131,9 +131,10 @@ def test_finetuning_on_shards_leaves_out_the_samples_of_a_copied_shard(tmp_path)
     assert keys(for_training(named, 0.1)["train"]) == {f"00000.tar:{number}" for number in range(3)}
 
 
-def test_files_of_one_name_are_each_read_once_at_most(tmp_path, monkeypatch):
+@pytest.mark.parametrize("count", [2000, pytest.param(100_000, marks=pytest.mark.acceptance)])
+def test_files_of_one_name_are_each_read_once_at_most(tmp_path, monkeypatch, count):
     entries = []
-    for number in range(2000):
+    for number in range(count):
         path = tmp_path / f"item{number}" / "front.jpg"
         path.parent.mkdir()
         path.write_bytes(b"%08d" % number)  # all are of one size
@@ -142,11 +143,9 @@ def test_files_of_one_name_are_each_read_once_at_most(tmp_path, monkeypatch):
     monkeypatch.setattr(
         Path, "open", lambda path, *more, **named: opened.append(path) or open_path(path, *more, **named)
     )
-    assert {split: len(samples) for split, samples in for_training({"train": entries}, 0.1).items()} == {
-        "train": 1800,
-        "val": 200,
-    }
-    assert len(opened) == len(set(opened)) == 2000
+    splits = for_training({"train": entries}, 0.1)
+    assert len(splits["val"]) == count - len(splits["train"]) == min(1000, count // 10)
+    assert len(opened) == len(set(opened)) == count
 
 
 def training_samples(shards, val_shards, **settings):

@@ -14,7 +14,6 @@ import yaml
 from vlp.cli.parser import Parser
 from vlp.data.redact import without_credentials
 from vlp.errors import UserError
-from vlp.models.config import ModelConfig
 from vlp.pretrained.store import locate, read_blueprint
 from vlp.recipes.recipe import RecipeConfig
 from vlp.train.run import begun_run
@@ -113,10 +112,9 @@ def _starting_settings(init: str, preset: str | None) -> tuple[Layer, str]:
     blueprint, its_preset = read_blueprint(locate(init))
     preset = preset or its_preset
     inherited = {name: value for name, value in asdict(blueprint.config).items() if name not in _TRAINING_SWITCHES}
-    of_preset = asdict(ModelConfig()) | _named("models", preset, "--preset")
-    switches = {name: of_preset[name] for name in _TRAINING_SWITCHES}
-    if switches["max_tokens"]:
-        switches["max_tokens"] = min(switches["max_tokens"], blueprint.stack.positions - 1)
+    switches = {
+        name: value for name, value in _named("models", preset, "--preset").items() if name in _TRAINING_SWITCHES
+    }
     return inherited | switches, preset
 
 
