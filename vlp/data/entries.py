@@ -58,7 +58,7 @@ def with_flow_from(root: Path, entries: list[Entry], rules: int = CURRENT_RULES)
             raise UserError("--data.flow is a folder of stored features, and so must --data.videos be")
         return with_flow(frames, flow.values)
 
-    common_folder = os.path.commonpath([entry.path.absolute().parent for entry in entries if entry.path] or ["."])
+    common_folder = os.path.commonpath([entry.path.absolute().parent for entry in entries if entry.path] or [root])
 
     def name(path: Path) -> str:
         return path.name if rules == FIRST_RULES else str(path.absolute().relative_to(common_folder))
