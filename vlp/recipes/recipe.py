@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
+import yaml
 
 from vlp.data.features import Widths
 from vlp.data.loader import Loader, Share, Writer
@@ -26,10 +27,12 @@ from vlp.search import Decoding
 from vlp.settings import at_least, free
 from vlp.train.checkpoints import save_model
 from vlp.train.config import TrainConfig
-from vlp.train.run import Run
+from vlp.train.run import Run, begun_run
 from vlp.train.world import World
 
 log = logging.getLogger(__name__)
+
+_NEGATIVES = "the pool of contrastive negatives (--train.micro_batch_size × ranks)"
 
 
 @dataclass
@@ -164,9 +167,24 @@ def contrastive_identity(config: RecipeConfig, world: World) -> dict[str, str]:
     """
     if not getattr(config, "contrastive", 0):
         return {}
-    micro_batches = math.ceil(config.train.batch_size / world.size / config.train.micro_batch_size)
-    negatives = "the whole batch" if micro_batches == 1 else f"1/{micro_batches} of the batch on {world.size} rank(s)"
-    return {"the pool of contrastive negatives (--train.micro_batch_size × ranks)": negatives}
+
+    def negatives(micro_batch_size: int) -> str:
+        parts = math.ceil(config.train.batch_size / world.size / micro_batch_size)
+        return "the whole batch" if parts == 1 else f"1/{parts} of the batch on {world.size} rank(s)"
+
+    now = negatives(config.train.micro_batch_size)
+    earlier = world.by_leader(lambda: _unrecorded_micro_batch_size(config.output))
+    if earlier and negatives(earlier) != now:
+        raise UserError(f"{config.output} would resume with other negatives; keep --train.micro_batch_size {earlier}")
+    return {_NEGATIVES: now}
+
+
+def _unrecorded_micro_batch_size(output: Path) -> int | None:
+    """Return the micro-batch size of a run of version 0.1, which recorded neither its negatives nor its ranks."""
+    record, settings = begun_run(output), output / "config.yaml"
+    if not record or _NEGATIVES in record.settings or not settings.exists():
+        return None
+    return yaml.safe_load(settings.read_bytes())["train"]["micro_batch_size"]
 
 
 def training_loader(source: Source, writer: Writer, model: Model, config: RecipeConfig, world: World) -> Loader:
