@@ -3,13 +3,14 @@
 import json
 import logging
 from argparse import ArgumentParser, Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from vlp.data.annotations import read_captions
 from vlp.data.annotations.ratings import read_ratings
 from vlp.data.files import IMAGE_SUFFIXES, Folder
-from vlp.errors import UserError
+from vlp.data.samples import Captioned
+from vlp.errors import BadSample, UserError
 from vlp.metrics import java
 from vlp.metrics.agreement import correlations
 from vlp.metrics.bleu import smoothed_bleu
@@ -36,14 +37,24 @@ def _agreement(options: Namespace) -> None:
     if options.images or path.with_name("images").is_dir():
         from vlp.pretrained.clipscore import clip_scores
 
-        folder = Folder(options.images or path.with_name("images"), IMAGE_SUFFIXES)
-        files = {row: folder.find(one.image.file) for row, one in enumerate(rated)}
+        paths = image_paths(images, {rating.image.id for rating in rated}, options.images or path.with_name("images"))
+        files = {row: paths[rating.image.id] for row, rating in enumerate(rated)}
         scores |= {name: list(each.values()) for name, each in clip_scores(captions, references, files).items()}
     else:
         log.warning("left out CLIPScore, which needs --images")
     table = {name: correlations(each, [one.ratings for one in rated]) for name, each in scores.items()}
     lines = (f"{name:<14}{row['spearman']:9.3f}{row['kendall']:9.3f}" for name, row in table.items())
     print(json.dumps(table) if options.json else "\n".join([f"{'Spearman':>23}{'Kendall':>9}", *lines]))
+
+
+def image_paths(images: Sequence[Captioned], wanted: Collection[int | str], root: Path) -> dict[int | str, Path]:
+    """Return the file of each wanted image, by id, or raise if one is missing. No other image's file stands in."""
+    found, paths = Folder(root, IMAGE_SUFFIXES).find_all(image.file for image in images), {}
+    for image in (image for image in images if image.id in wanted):
+        if isinstance(path := found[image.file], BadSample):
+            raise path
+        paths[image.id] = path
+    return paths
 
 
 def _of_words(captions: Mapping[int, str], references: Mapping[int, Sequence[str]]) -> dict[str, Sequence[float]]:

@@ -5,7 +5,6 @@ import json
 import logging
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -58,9 +57,11 @@ def _answer_file(flags: argparse.Namespace) -> None:
     for question in read_questions(flags.questions, None, chosen_columns(flags)):
         by_file[question.file].append(question)
 
-    from vlp.data.media import Deferred
+    from vlp.data.media import unreadable
 
-    jobs = ((Deferred(partial(folder.find, file)), [one.text for one in asked]) for file, asked in by_file.items())
+    found = folder.find_all(by_file)
+    images = {file: path if isinstance(path, Path) else unreadable(str(path)) for file, path in found.items()}
+    jobs = ((images[file], [question.text for question in asked]) for file, asked in by_file.items())
     failed = 0
     for (file, asked), answers in zip(
         by_file.items(), load_model(flags).stream_answers(jobs, flags.batch_size), strict=True

@@ -14,7 +14,6 @@ from vlp.cli.parser import Parser, print_table
 from vlp.data.annotations import read_captions, read_questions
 from vlp.data.annotations.labels import read_labels
 from vlp.data.annotations.source import report_skipped
-from vlp.data.files import IMAGE_SUFFIXES, Folder
 from vlp.data.samples import Captioned, Split
 from vlp.errors import UserError, some
 from vlp.metrics import java
@@ -123,8 +122,7 @@ def _optional_scores(
     if options.clipscore:
         from vlp.pretrained.clipscore import clip_scores
 
-        folder = Folder(options.clipscore, IMAGE_SUFFIXES)
-        files = {image.id: folder.find(image.file) for image in images if image.id in predictions}
+        files = agreement.image_paths(images, predictions, options.clipscore)
         for name, by_image in clip_scores(predictions, references, files).items():
             yield {name: fmean(by_image.values())}, name, by_image
 
