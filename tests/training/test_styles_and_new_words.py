@@ -52,7 +52,8 @@ def test_a_styles_own_words_weigh_more_and_its_name_is_no_target():
     assert tokens == {("bold", *tokenizer.encode("large"))}
     (sentence,) = CaptionWriter(tokenizer, 40, emphasis=dict.fromkeys(tokens, 4))([styled], np.random.default_rng(0))
     assert tokenizer.decode(sentence.tokens) == "bold: a large red circle"
-    counted = [(target, weight) for target, weight in zip(*sentence[1::2], strict=True) if target != NO_TARGET]
+    weighted = zip(sentence.targets, sentence.weights, strict=True)
+    counted = [(target, weight) for target, weight in weighted if target != NO_TARGET]
     assert counted == list(zip([*tokenizer.encode(styled), tokenizer.specials.end], [1, 4, 1, 1, 1], strict=True))
 
 
@@ -125,8 +126,9 @@ def test_a_style_is_written_when_it_is_asked_for(vlp_command, colours, tmp_path)
     assert "CIDEr bold" in json.loads((tmp_path / "run" / "scores.json").read_text())["val"]
 
 
-def test_a_labelled_image_that_is_also_evaluated_is_refused(vlp_command, tmp_path):
+def test_a_labelled_image_that_is_also_evaluated_is_left_out_of_training(vlp_command, tmp_path):
     data = write_karpathy(tmp_path, train=4, val=2)
     (tmp_path / "labels.csv").write_text("file,label\nval-0.png,zebra\n")
     flags = [*data, "--data.labels", tmp_path / "labels.csv", "--output", tmp_path / "run"]
-    assert "both training and evaluation: val-0.png" in vlp_command("finetune", "coco", *flags, fails=True)
+    log = vlp_command("finetune", "coco", *SMALL_MODEL, "--train.steps=1", *flags).err
+    assert f"out of training that are also in validation or test: {tmp_path / 'images' / 'val-0.png'}" in log
