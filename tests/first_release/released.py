@@ -25,9 +25,20 @@ def recorded(name):
 
 
 def losses_of(run):
-    """Return each logged loss, gradient norm and validation loss of a run, under a name such as "loss at step 3"."""
-    lines = map(json.loads, (Path(run) / "metrics.jsonl").read_text().splitlines())
-    return {f"{name} at step {line['step']}": line[name] for line in lines for name in ("loss",) if name in line}
+    """Return the training loss of each of a run's steps."""
+    lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
+    return [line["loss"] for line in lines]
+
+
+def scored_ids(run):
+    """Return the ids of what a finished run was scored on, by split."""
+    return {file.stem: _ids(json.loads(file.read_text())) for file in sorted(Path(run).glob("predictions/*.json"))}
+
+
+def _ids(predictions):
+    if isinstance(predictions, dict):
+        return sorted(predictions["results"])
+    return sorted(record.get("question_id", record.get("image_id")) for record in predictions)
 
 
 def results_of(folder, media, abilities):

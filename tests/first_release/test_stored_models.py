@@ -4,7 +4,7 @@ import pytest
 from commands import MODELS
 from released import recorded, results_of
 
-pytestmark = pytest.mark.xdist_group("first_release_models")
+pytestmark = pytest.mark.xdist_group("first_release")
 
 
 @pytest.mark.parametrize("name", MODELS)

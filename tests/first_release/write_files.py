@@ -7,8 +7,11 @@ others. This script is the only file here that uses that commit's internals.
 import json
 import multiprocessing
 import os
+import shutil
+import signal
 import sys
 import tarfile
+from collections import defaultdict
 from importlib import import_module
 from pathlib import Path
 
@@ -16,8 +19,11 @@ import commands
 import torch
 from made_up_data import write_data
 
-TRAINING = "--train.steps=60 --train.batch_size=6 --train.learning_rate=0.03 --train.tower_rate=0.3"
-BRIEF = "--train.eval_every=1000 --train.threads=1 --decoding.max_length=10"
+STOPPED = 75  # The exit status of a run that saved and can go on.
+ON_FEATURES = "--train.steps=60 --train.batch_size=6 --train.learning_rate=0.03"
+# At the higher rate a model learns to ignore a new tower, and its results then say little about the tower's weights.
+ON_PIXELS = "--train.steps=400 --train.batch_size=6 --train.learning_rate=0.008 --train.tower_rate=0.5"
+BRIEF = "--train.eval_every=1000 --decoding.max_length=10"
 
 
 def main(checkout, work):
@@ -37,14 +43,33 @@ def main(checkout, work):
     if not Path("published").exists():
         write_published_models(Path("published"))
     write_models()
+    write_runs()
+    write_losses()
+    pack_runs()
 
 
-def run(command):
-    """Run a `vlp` command in a process of its own."""
-    process = multiprocessing.get_context("fork").Process(target=import_module("vlp.cli").main, args=[command.split()])
+def run(command, stop_after=None):
+    """Run a `vlp` command in a process of its own, which gets SIGTERM after the step `stop_after`."""
+    process = multiprocessing.get_context("fork").Process(target=_run_here, args=(command, stop_after))
     process.start()
     process.join()
-    assert process.exitcode == 0, command
+    assert process.exitcode == (STOPPED if stop_after else 0), command
+
+
+def _run_here(command, stop_after):
+    from vlp.cli import main as vlp_main
+    from vlp.train.loop import _Trainer
+
+    advance = _Trainer._advance
+
+    def advance_then_signal(trainer, step, *arguments):
+        advance(trainer, step, *arguments)
+        if step == stop_after:
+            signal.raise_signal(signal.SIGTERM)
+
+    _Trainer._advance = advance_then_signal
+    threads = [] if command.startswith("shard") else ["--train.threads=1"]
+    vlp_main([*command.split(), *threads])
 
 
 def write_published_models(folder):
@@ -70,7 +95,8 @@ def write_models():
 
     for name, model in commands.MODELS.items():
         if not Path("models", name).exists():
-            run(f"{model.command} {TRAINING} {BRIEF} --output=training/{name}")
+            training = ON_PIXELS if model.media in (commands.IMAGES, commands.CLIPS) else ON_FEATURES
+            run(f"{model.command} {training} {BRIEF} --output=training/{name}")
             save_perturbed(Path("training", name, "model"), Path("models", name))
     results = {name: results_of(f"models/{name}", *model[1:]) for name, model in commands.MODELS.items()}
     record("models", results)
@@ -94,6 +120,44 @@ def save_perturbed(source, target):
     save_model(target, {WEIGHTS: weights, **model_files(model)})
 
 
+def write_runs():
+    from released import losses_of, results_of, scored_ids
+
+    results = {}
+    for name, command in commands.STOPPED_RUNS.items():
+        resumed = stop_and_resume(f"{command} {commands.SIX_STEPS}", name, commands.STOPPED_AFTER)
+        results[name] = {"losses": losses_of(resumed), "scored": scored_ids(resumed)}
+    if not Path("runs/finished").exists():
+        run(f"{commands.FINISHED_RUN} --output=runs/finished")
+    results["checkpoint"] = results_of("runs/finished/checkpoints/step-00000006", commands.REGIONS, ["captions"])
+    record("runs", results)
+
+
+def stop_and_resume(command, name, step):
+    """Leave a run that was stopped after `step` in `runs/`, and return the folder of a copy that went on to the end."""
+    stopped, resumed = Path("runs", name), Path("resumed", name)
+    if not stopped.exists():
+        run(f"{command} --output={stopped}", stop_after=step)
+    if not resumed.exists():
+        shutil.copytree(stopped, resumed)
+        run(f"{command} --output={resumed}")
+    return resumed
+
+
+def write_losses():
+    from released import losses_of
+
+    losses = {}
+    for name, command in commands.TRAININGS.items():
+        folder = Path("fifty_steps", name)
+        if name in commands.FROM_FIRST_STEP:
+            folder = stop_and_resume(f"{command} {commands.FIFTY_STEPS}", f"fifty_steps_{name}", step=1)
+        elif not folder.exists():
+            run(f"{command} {commands.FIFTY_STEPS} --output={folder}")
+        losses[name] = losses_of(folder)
+    record("losses", losses)
+
+
 def record(name, results):
     """Write one line for each case."""
     from released import FILES
@@ -101,6 +165,15 @@ def record(name, results):
     rounded = json.loads(json.dumps(results), parse_float=lambda number: round(float(number), 6))
     lines = [f"{json.dumps(case)}: {json.dumps(result)}" for case, result in rounded.items()]
     (FILES / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def pack_runs():
+    archives = {"pretrain": "pretraining_runs", "coco": "caption_runs"}
+    folders = defaultdict(list)
+    for folder in sorted(Path("runs").iterdir()):
+        folders[archives.get(folder.name.partition("_")[0], "other_runs")].append(folder)
+    for name, members in folders.items():
+        pack(name, members)
 
 
 def pack(name, folders):
