@@ -109,7 +109,7 @@ def _as_in_finetuning(
 def _locate(samples: list[Captioned], found: Mapping[str, Found]) -> list[Located]:
     """Return the captioned samples whose file exists. The others are named, unless that is all of them."""
     located = [(sample, path) for sample in samples if isinstance(path := found[sample.file], Path)]
-    faults = [str(fault) for sample in samples if isinstance(fault := found[sample.file], BadSample)]
+    faults = [str(error) for sample in samples if isinstance(error := found[sample.file], BadSample)]
     if not located:
         raise UserError(f"found none of the {len(samples):,} images ({faults[0]}); point --images at their folder")
     for fault in faults + [f"{sample.file} has no caption" for sample, _ in located if not sample.captions]:
