@@ -115,7 +115,6 @@ TRAININGS = {
     "coco": f"{ON_IMAGES} --init=models/pretrained",
     "coco_contrastive": f"{ON_IMAGES} --init=models/contrastive --contrastive=1",
     "coco_styles": f"{IN_STYLES} --init=models/captioner",
-    "coco_from_git": f"{ON_IMAGES} --init=models/from_git",
     "video": f"{ON_CLIPS} --init=models/video_clips",
     "video_topics": f"{ON_FRAMES} --init=models/video_topics --topics=3",
     "vqa_classify": f"{VQA} --init=models/vqa_classify",
