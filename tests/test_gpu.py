@@ -29,7 +29,12 @@ from vlp.objectives.words import WordPrediction
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
 
 # The presets for GPUs have a ViT, whose blocks are what is compiled.
-VIT = ["--model.tower=test_vit", '--model.tower_options={"patch_size": 8}', "--model.pool=2"]
+VIT = [
+    "--model.tower=test_vit",
+    "--model.tower_pretrained=false",
+    '--model.tower_options={"patch_size": 8}',
+    "--model.pool=2",
+]
 SHORT = [*SMALL_MODEL, "--data.scenes=16", "--train.batch_size=8", "--train.micro_batch_size=4", "--data.workers=0"]
 SHORT += ["--train.steps=4", "--train.save_every=2", "--train.eval_every=4", "--train.log_every=1"]
 PRETRAINING = [*VIT, "--data.val_samples=8"]
