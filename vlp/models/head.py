@@ -50,7 +50,7 @@ class WordHead(nn.Module):
             counted = self.words[rows] == targets
         hidden, device = self.transform(hidden), hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-        bias = self.bias
+        bias: Tensor = self.bias
         if policy:
             forbidden = torch.tensor(policy.forbidden, dtype=torch.long).to(bias.device, non_blocking=True)
             hidden, bias = hidden / policy.temperature, (bias / policy.temperature).index_fill(0, forbidden, _NEVER)
