@@ -47,10 +47,10 @@ def test_recall_on_worked_cases():
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("colours")
-    for split in ("train", "val"):
+    for split, side in (("train", 8), ("val", 9)):  # Copies would be left out of training.
         (folder / "data" / split).mkdir(parents=True)
         for colour in COLOURS:
-            Image.new("RGB", (8, 8), colour).save(folder / "data" / split / f"{split} {colour}.png")
+            Image.new("RGB", (side, side), colour).save(folder / "data" / split / f"{split} {colour}.png")
             (folder / "data" / split / f"{split} {colour}.txt").write_text(f"a {colour} picture")
     flags = [*SMALL_MODEL, "--contrastive=1", "--train.steps=80", "--train.batch_size=6", "--train.eval_every=99"]
     main(["finetune", "coco", *flags, f"--data.annotations={folder / 'data'}", f"--output={folder / 'run'}"])
