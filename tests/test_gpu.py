@@ -150,9 +150,11 @@ def test_a_loaded_model_gives_the_cpus_results(pretrained, tmp_path):
         assert on_gpu[name] == pytest.approx(expected, rel=0.01, abs=1e-3), name
 
 
-def test_two_ranks_train_as_one_does(vlp_command, tmp_path, pretrained):
+@pytest.mark.parametrize(
+    "names", [("pretrain", "pretrain: zero 2"), ("finetune coco", "finetune vqa")], ids=["deepspeed", "ddp"]
+)
+def test_two_ranks_train_as_one_does(vlp_command, tmp_path, pretrained, names):
     flags = ["--train.compile=false", "--data.workers=0", "--train.precision=bf16"]
-    names = ("pretrain", "pretrain: zero 2", "finetune coco", "finetune vqa")
     commands = {name: [*command_of(name, pretrained), *flags] for name in names}
     on_two = json.dumps([[*command, f"--output={tmp_path / name}"] for name, command in commands.items()])
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
