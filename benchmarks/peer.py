@@ -36,9 +36,10 @@ def git_and_ours(depth: int = 6, frames: int | None = None) -> tuple[transformer
 
 
 def changed(model: Model, **settings: int) -> Model:
-    return replace(
-        model, network=adapted(model.network, replace(model.network.blueprint.config, **settings)).to(DEVICE).eval()
-    )
+    """Return the same weights under other settings. A network is adapted on the CPU, so it goes there and back."""
+    network = adapted(model.network.cpu(), replace(model.network.blueprint.config, **settings))
+    model.network.to(DEVICE)
+    return replace(model, network=network.to(DEVICE).eval())
 
 
 def pixels(count: int, frames: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
