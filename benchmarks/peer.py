@@ -28,6 +28,8 @@ def git_and_ours(depth: int = 6, frames: int | None = None) -> tuple[transformer
     config = transformers.GitConfig(
         num_hidden_layers=depth, num_image_with_embedding=frames, attention_probs_dropout_prob=0
     )
+    if frames:  # When it generates, transformers 5.17 counts the frames' tokens among the text's positions.
+        config.max_position_embeddings = 2048
     git = transformers.GitForCausalLM(config)
     with tempfile.TemporaryDirectory() as folder:
         git.save_pretrained(folder)
