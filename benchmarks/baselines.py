@@ -15,9 +15,9 @@ import vlp
 from vlp.cli import main
 from vlp.cli.settings import CONFIGS, parse
 from vlp.data.loader import Share
-from vlp.data.media import by_suffix, present
+from vlp.data.media.sources import by_suffix, present
 from vlp.data.splits import Splits
-from vlp.data.visual import as_frames
+from vlp.data.media.tensors import as_frames
 from vlp.metrics.captions import score_captions
 from vlp.metrics.cider import CiderReward
 from vlp.models.build import new_network
@@ -25,10 +25,10 @@ from vlp.models.projector import gist
 from vlp.objectives.self_critical import TEMPERATURE
 from vlp.pretrained import Model
 from vlp.recipes import coco, video
-from vlp.recipes.feature_cache import FeatureCache
-from vlp.search import Decoding
+from vlp.data.feature_cache import FeatureCache
+from vlp.generation import Decoding
 from vlp.system import cache_folder
-from vlp.train.world import World
+from vlp.distributed.world import World
 
 SETS = {  # recipe, annotations, the flag and folder of the media, and passes
     "flickr8k": (coco, "Flickr8k.token.txt", "images", 2),
@@ -75,7 +75,7 @@ def with_own_consensus(run: Path, splits: Splits, folder: Path) -> dict[str, flo
     for split in ("val", "test"):
         chosen = {}
         for place, sample in enumerate(splits[split]):
-            visual = model.see(model.viewer(by_suffix(folder / f"{sample.key}.npz")))
+            visual = model.see(model.image_processor(by_suffix(folder / f"{sample.key}.npz")))
             (groups,) = model.search(visual, Decoding(sample=True, temperature=TEMPERATURE), [[[]] * 50], [place])
             chosen[place] = most_agreed([model.tokenizer.decode(best.tokens) for best, *_ in groups], reward)
         scores[split] = score_captions(chosen, dict(enumerate(one.texts for one in splits[split]))).overall["CIDEr"]

@@ -17,16 +17,16 @@ from photographs import write_shard
 
 from vlp.cli.settings import parse
 from vlp.data.loader import Loader, PatchDrop, Share
-from vlp.data.sentences import CaptionWriter
-from vlp.data.shard_list import list_shards
-from vlp.data.shard_source import ShardSource
-from vlp.data.viewer import Viewer
+from vlp.data.text.sequences import CaptionProcessor
+from vlp.data.shards.listing import list_shards
+from vlp.data.shards.source import ShardSource
+from vlp.data.media.processor import ImageProcessor
 from vlp.models.build import new_network
-from vlp.objectives.words import WordPrediction
+from vlp.objectives.language_modelling import LanguageModelling
 from vlp.recipes.pretrain import PretrainConfig
-from vlp.train.accelerate_engine import AccelerateEngine
-from vlp.train.journal import read_history
-from vlp.train.world import World
+from vlp.train.engines.accelerate import AccelerateEngine
+from vlp.train.logging import read_history
+from vlp.distributed.world import World
 
 STEPS, BATCH, MICRO_BATCH = (80, 1024, 128) if ON_GPU else (10, 32, 16)
 
@@ -49,10 +49,10 @@ def bare_rates(flags: list[str], rounds: int) -> list[float]:
     network, tokenizer = new_network(config.model)
     if ON_GPU:
         network.compile_blocks()
-    source, writer = ShardSource(list_shards(config.data.shards or ""), BATCH, 0), CaptionWriter(tokenizer, 40, 5, 0.25)
-    loader = Loader(source, Viewer(224), writer, 100, BATCH, Share(MICRO_BATCH), drop=PatchDrop(49, 24, STEPS))
+    source, writer = ShardSource(list_shards(config.data.shards or ""), BATCH, 0), CaptionProcessor(tokenizer, 40, 5, 0.25)
+    loader = Loader(source, ImageProcessor(224), writer, 100, BATCH, Share(MICRO_BATCH), drop=PatchDrop(49, 24, STEPS))
     batches = [batch.to(DEVICE) for batch in next(loader.steps(0, 1))]
-    engine = AccelerateEngine(WordPrediction(network).train(), config.train, World(device=DEVICE))
+    engine = AccelerateEngine(LanguageModelling(network).train(), config.train, World(device=DEVICE))
     return [BATCH / seconds(lambda: engine.step(batches, 10 * BATCH, 1e-5)) for _ in range(1 + rounds)][1:]
 
 

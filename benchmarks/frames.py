@@ -13,7 +13,7 @@ import numpy as np
 from measure import compare, race
 from PIL import Image
 
-from vlp.data.video import read_frames
+from vlp.data.media.video import read_frames
 
 FRACTIONS = [(n + 0.5) / 8 for n in range(8)]
 RATE = 25

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from vlp.data.grounded_images import entity_entries
-from vlp.data.samples import Box
+from vlp.tasks.grounding.entries import entity_entries
+from vlp.data.records import Box
 from vlp.metrics.grounding import Named, grounding_accuracy, noun_of
 
 

@@ -9,12 +9,12 @@ from measure import DEVICE, ON_GPU, Job, compare, options, peak_flops, peak_mega
 from peer import changed, git_and_ours, pixels
 from torch import Tensor, nn
 
-from vlp.data.visual import Pixels
-from vlp.models.packed import pack_for_inference
+from vlp.data.media.tensors import Pixels
+from vlp.kernels.packed import pack_for_inference
 from vlp.pretrained import Model
-from vlp.pretrained.answering import answer_batch
+from vlp.tasks.vqa.inference import answer_batch
 from vlp.pretrained.store import DTYPES
-from vlp.search import Decoding
+from vlp.generation import Decoding
 
 LENGTH = 16
 
@@ -27,7 +27,7 @@ def our_job(model: Model, raw: Tensor, beams: int, dtype: torch.dtype, int8: boo
     """Prepared as `vlp.load` does it. Also gives its arithmetic."""
     model = replace(model, network=copy.deepcopy(model.network).to(dtype))
     pack_for_inference(network := model.network, int8)
-    (images, frames), shape, tower = raw.shape[:2], network.blueprint.stack, network.tower
+    (images, frames), shape, tower = raw.shape[:2], network.spec.stack, network.tower
     parts, tokens = frames * (1 + tower.cells(frames)), images * beams * LENGTH
     flops = images * frames * tower.shape.flops + network.flops(images, parts, tokens, images * beams)
 

@@ -18,7 +18,7 @@ import vlp
 from vlp.cli import main
 from vlp.data.annotations import read_captions
 from vlp.data.annotations.events import read_events
-from vlp.data.samples import Captioned
+from vlp.data.records import Captioned
 from vlp.metrics.dense import score_dense
 from vlp.metrics.java import Meteor
 

@@ -12,11 +12,11 @@ from photographs import write_shard
 from torchvision import transforms
 
 from vlp.data.loader import Loader, Share
-from vlp.data.sentences import CaptionWriter
-from vlp.data.shard_list import Counted
-from vlp.data.shard_source import ShardSource
-from vlp.data.tokenizer import Tokenizer
-from vlp.data.viewer import SMALLEST_CROP, Viewer
+from vlp.data.text.sequences import CaptionProcessor
+from vlp.data.shards.listing import Counted
+from vlp.data.shards.source import ShardSource
+from vlp.data.text.tokenizer import Tokenizer
+from vlp.data.media.processor import SMALLEST_CROP, ImageProcessor
 
 SAMPLES, BATCH = 1024, 64
 THEIR_TOKENIZER = bert_sized_tokenizer()
@@ -32,8 +32,8 @@ def stock(shard: Path) -> None:
 
 
 def ours(shard: Path) -> None:
-    source, writer = ShardSource([Counted(shard, SAMPLES)], BATCH, seed=0), CaptionWriter(OUR_TOKENIZER, 40, 5, 0.25)
-    loader = Loader(source, Viewer(224), writer, 100, BATCH, Share(BATCH), augment=True)
+    source, writer = ShardSource([Counted(shard, SAMPLES)], BATCH, seed=0), CaptionProcessor(OUR_TOKENIZER, 40, 5, 0.25)
+    loader = Loader(source, ImageProcessor(224), writer, 100, BATCH, Share(BATCH), augment=True)
     assert sum(batch.pairs for batch in loader.one_pass()) == SAMPLES
 
 

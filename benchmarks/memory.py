@@ -7,24 +7,24 @@ import yaml
 
 from vlp.cli.settings import CONFIGS
 from vlp.data.batch import pack
-from vlp.data.sentences import left_to_right
-from vlp.data.visual import Pixels
+from vlp.data.text.sequences import causal_sequence
+from vlp.data.media.tensors import Pixels
 from vlp.models import attention, backbones
-from vlp.models.config import Blueprint, ModelConfig, StackShape
-from vlp.models.unified import Unified
+from vlp.models.config import ModelSpec, ModelConfig, StackShape
+from vlp.models.unified import UnifiedModel
 
 STACKS = {"small": (384, 6, 12), "base": (768, 12, 12), "large": (1024, 24, 16)}  # of the presets' BERTs
 TOKENS = 16
 
 
-def network_of(preset: str) -> Unified:
+def network_of(preset: str) -> UnifiedModel:
     config = ModelConfig(**yaml.safe_load((CONFIGS / "models" / f"{preset}.yaml").read_text()))
     backbone, (width, depth, heads) = backbones.create(config, pretrained=False), STACKS[preset]
     tower, stack = backbones.measure(backbone, config), StackShape(30522, 512, width, depth, heads, 4 * width)
-    return Unified(Blueprint(config, stack, tower, tower.width), backbone).bfloat16().train()
+    return UnifiedModel(ModelSpec(config, stack, tower, tower.width), backbone).bfloat16().train()
 
 
-def kept_bytes(network: Unified, pairs: int) -> int:
+def kept_bytes(network: UnifiedModel, pairs: int) -> int:
     storages = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
@@ -36,7 +36,7 @@ def kept_bytes(network: Unified, pairs: int) -> int:
         torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
         patch.object(attention, "_HAS_AMX", True),
     ):
-        network(network.see(pixels), pack([[left_to_right(0, [1] * TOKENS)]] * pairs))
+        network(network.see(pixels), pack([[causal_sequence(0, [1] * TOKENS)]] * pairs))
     return sum(storage.nbytes() for storage in storages.values())
 
 

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from vlp.cli import main
-from vlp.train.journal import read_history
+from vlp.train.logging import read_history
 
 MODEL = ["--config=base", "--model.image_size=128", "--model.bert=sentence-transformers/all-MiniLM-L6-v2"]
 # One caption an image, as on the web.

@@ -39,7 +39,7 @@ def git_and_ours(depth: int = 6, frames: int | None = None) -> tuple[transformer
 
 def changed(model: Model, **settings: int) -> Model:
     """Return the same weights under other settings. A network is adapted on the CPU, so it goes there and back."""
-    network = adapted(model.network.cpu(), replace(model.network.blueprint.config, **settings))
+    network = adapted(model.network.cpu(), replace(model.network.spec.config, **settings))
     model.network.to(DEVICE)
     return replace(model, network=network.to(DEVICE).eval())
 

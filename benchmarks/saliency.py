@@ -6,21 +6,21 @@ import torch
 from measure import DEVICE, compare, options, race
 
 from vlp.data.batch import map_tensors
-from vlp.data.visual import Visual, whole_boxes
-from vlp.models.config import Blueprint, ModelConfig, StackShape
-from vlp.models.unified import Unified
+from vlp.data.media.tensors import VisualFeatures, whole_boxes
+from vlp.models.config import ModelSpec, ModelConfig, StackShape
+from vlp.models.unified import UnifiedModel
 from vlp.pretrained.store import DTYPES
-from vlp.saliency import word_losses
+from vlp.tasks.saliency.probes import word_losses
 
 SENTENCE = [[1000 + word] for word in range(12)]
 
 if __name__ == "__main__":
     chosen = options(__doc__, ["49", "588"])  # the probes of an image, and of a clip
-    network = Unified(Blueprint(ModelConfig(), StackShape(30522, 512, 384, 6, 12, 1536), None, 768), None)
+    network = UnifiedModel(ModelSpec(ModelConfig(), StackShape(30522, 512, 384, 6, 12, 1536), None, 768), None)
     network.limit_words(range(5000))
     network.to(DEVICE, DTYPES[chosen.precision]).eval()
     for count in map(int, chosen.cases):
-        probes = Visual(torch.randn(count, 1, 768, device=DEVICE), whole_boxes(count, 1).to(DEVICE))
+        probes = VisualFeatures(torch.randn(count, 1, 768, device=DEVICE), whole_boxes(count, 1).to(DEVICE))
         singles = [map_tensors(itemgetter(slice(one, one + 1)), probes) for one in range(count)]
         jobs = {
             "batched": lambda probes=probes: word_losses(network, 101, probes, [SENTENCE]),

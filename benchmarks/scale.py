@@ -20,14 +20,14 @@ from PIL import Image
 
 from vlp.cli import main
 from vlp.data.loader import Loader, Share
-from vlp.data.order import LaneOrder, Schedule
-from vlp.data.sentences import CaptionWriter
-from vlp.data.shard_list import list_shards
-from vlp.data.shard_source import ShardSource, kept_for
-from vlp.data.tar import BLOCK
-from vlp.data.tokenizer import Tokenizer
-from vlp.data.viewer import Viewer
-from vlp.train.journal import read_history
+from vlp.data.sampler import LaneOrder, Schedule
+from vlp.data.text.sequences import CaptionProcessor
+from vlp.data.shards.listing import list_shards
+from vlp.data.shards.source import ShardSource, kept_for
+from vlp.data.shards.tar import BLOCK
+from vlp.data.text.tokenizer import Tokenizer
+from vlp.data.media.processor import ImageProcessor
+from vlp.train.logging import read_history
 
 SHARDS, SAMPLES_EACH = 10_000, 10_000
 RANKS, WORKERS, RANKS_A_NODE = 512, 8, 8
@@ -50,8 +50,8 @@ def first_batch(folder: str, share_of_pass: float) -> None:
     """As one of 8 ranks, with `base`'s batch, and with nothing but the operating system's cache."""
     before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
     source = ShardSource(list_shards(f"{folder}/{{00000..{SHARDS - 1:05d}}}.tar"), 1024, seed=0)
-    writer = CaptionWriter(Tokenizer.spelling([]), 40)
-    loader = Loader(source, Viewer(224), writer, 0, 1024, Share(128, rank=3, ranks=8), augment=True)
+    writer = CaptionProcessor(Tokenizer.spelling([]), 40)
+    loader = Loader(source, ImageProcessor(224), writer, 0, 1024, Share(128, rank=3, ranks=8), augment=True)
     first = int(share_of_pass * loader.schedule.steps_per_epoch)
     steps = loader.steps(first, first + 100)
     next(steps)

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from vlp.data.batch import Batch, pack
-from vlp.data.sentences import left_to_right
-from vlp.data.visual import Pixels
+from vlp.data.text.sequences import causal_sequence
+from vlp.data.media.tensors import Pixels
 from vlp.models.flops import training_flops
-from vlp.objectives.words import WordPrediction
+from vlp.objectives.language_modelling import LanguageModelling
 from vlp.pretrained import Model
 
 Captions = list[list[list[int]]]
@@ -52,13 +52,13 @@ def peer_step(git: nn.Module, images: Tensor, texts: Captions, precision: str) -
 def our_step(model: Model, inputs: Pixels, texts: Captions, precision: str) -> tuple[Job, float]:
     """Also gives the step's arithmetic."""
     count, tokens = len(texts), sum(len(text) for row in texts for text in row)
-    text = pack([[left_to_right(START, text) for text in row] for row in texts])
+    text = pack([[causal_sequence(START, text) for text in row] for row in texts])
     batch = Batch(inputs, text, [0] * count, [], [], range(count), [], count * len(texts[0]), tokens, tokens, 0).to(
         DEVICE
     )
     if ON_GPU:
         model.network.compile_blocks()
-    objective = WordPrediction(model.network)
+    objective = LanguageModelling(model.network)
     return step(objective, lambda: objective(batch)["loss"] / tokens, precision), training_flops(model.network, batch)
 
 

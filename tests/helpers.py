@@ -23,14 +23,14 @@ from PIL import Image
 
 from vlp.cli.settings import CONFIGS
 from vlp.data.batch import pack
-from vlp.data.features import Widths
-from vlp.data.sentences import left_to_right
+from vlp.data.media.features import FeatureWidths
+from vlp.data.text.sequences import causal_sequence
 from vlp.data.shapes.samples import Shapes
-from vlp.data.visual import Pixels, Visual, even_times
+from vlp.data.media.tensors import Pixels, VisualFeatures, even_times
 from vlp.models.build import new_network
 from vlp.models.config import ModelConfig
 from vlp.pretrained import Model
-from vlp.search import Decoding
+from vlp.generation import Decoding
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -106,7 +106,7 @@ def new_baseline(name, flow=0, **config):
     """On stored features of width 12."""
     settings = yaml.safe_load((CONFIGS / "models" / f"{name}.yaml").read_text()) | {"width": 32, "frames": 4} | config
     torch.manual_seed(0)
-    network, tokenizer = new_network(ModelConfig(**settings), Widths(12, flow))
+    network, tokenizer = new_network(ModelConfig(**settings), FeatureWidths(12, flow))
     return Model(network.eval(), tokenizer, Decoding(max_length=8), "tiny")
 
 
@@ -116,7 +116,7 @@ def random_visual(count, parts, seed=0):
     corners = torch.rand(count, parts, 2, generator=generator) / 2
     boxes = torch.cat([corners, corners + 0.1 + torch.rand(count, parts, 2, generator=generator) / 3], dim=2)
     times = torch.tensor(even_times(parts // 2)).repeat_interleave(2).expand(count, -1)
-    return Visual(torch.randn(count, parts, 12, generator=generator), boxes, times)
+    return VisualFeatures(torch.randn(count, parts, 12, generator=generator), boxes, times)
 
 
 def random_pixels(count, size=32, frames=1):
@@ -125,7 +125,7 @@ def random_pixels(count, size=32, frames=1):
 
 
 def captions_as_text(by_image, start=0):
-    return pack([[left_to_right(start, tokens) for tokens in captions] for captions in by_image])
+    return pack([[causal_sequence(start, tokens) for tokens in captions] for captions in by_image])
 
 
 def history(folder, name="loss"):

@@ -20,11 +20,11 @@ from helpers import (
 import vlp
 from vlp.cli import main
 from vlp.data.loader import Loader, PatchDrop, Share
-from vlp.data.sentences import CaptionWriter
+from vlp.data.text.sequences import CaptionProcessor
 from vlp.data.shapes.samples import Shapes
-from vlp.data.source import ListSource
+from vlp.data.sample import ListSource
 from vlp.metrics import java
-from vlp.objectives.words import WordPrediction
+from vlp.objectives.language_modelling import LanguageModelling
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
 
@@ -101,10 +101,10 @@ def test_each_recipe_is_compiled_by_default_and_equals_the_plain_run(vlp_command
 
 def test_a_compiled_bf16_step_is_the_cpus_and_never_waits_for_the_device():
     model = new_model(tower="test_vit", tower_options={"patch_size": 8}, pool=2, width=64)
-    writer = CaptionWriter(model.tokenizer, 40, bidirectional_share=0.25)
+    writer = CaptionProcessor(model.tokenizer, 40, bidirectional_share=0.25)
     loader = Loader(
         ListSource(Shapes("train", 32)),
-        model.viewer,
+        model.image_processor,
         writer,
         3,
         32,
@@ -112,7 +112,7 @@ def test_a_compiled_bf16_step_is_the_cpus_and_never_waits_for_the_device():
         drop=PatchDrop(4, 2, 1),
     )
     batch, device = next(loader.one_pass()), torch.device("cuda")
-    plain = WordPrediction(model.network).train()
+    plain = LanguageModelling(model.network).train()
     fast = copy.deepcopy(plain).to(device, torch.bfloat16)
     fast.network.compile_blocks()
     fast(batch.to(device))["loss"].backward()  # compiles

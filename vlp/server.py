@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from vlp.data.images import is_image
-from vlp.data.marks import SPAN
-from vlp.data.media import Media, VideoFile, pictures, present
+from vlp.data.media.images import is_image
+from vlp.tasks.locations.tokens import SPAN
+from vlp.data.media.sources import Media, VideoFile, pictures, present
 from vlp.errors import UserError
 from vlp.pretrained import Model, paragraph
 from vlp.report.explanation import for_the_page
@@ -29,7 +29,7 @@ _HEADERS = {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY", "Cac
 
 def application(model: Model, answerer: Model, megabytes: int, local_only: bool) -> web.Application:
     """Uploads stay in memory, and no request names a file or an address."""
-    marks = model.network.blueprint.marks
+    marks = model.network.spec.marks
     can = {
         "answers": answerer.answers is not None,
         "boxes": marks and marks.axes != SPAN,

@@ -9,7 +9,7 @@ from vlp.errors import UserError
 T = TypeVar("T")
 
 
-def free(default: T) -> T:
+def may_change_on_resume(default: T) -> T:
     """The default of a setting that leaves the run the same."""
     return field(default=default, metadata={"free": True})
 

@@ -14,7 +14,7 @@ import pytest
 from helpers import accelerate, code_fingerprint, deepspeed, launch
 
 import vlp
-from vlp.data.media import Clip
+from vlp.data.media.sources import Clip
 from vlp.data.shapes.motion import DIRECTIONS, captioned_clip
 from vlp.data.shapes.samples import Shapes, share_of_things_right
 

@@ -9,7 +9,7 @@ import pytest
 
 from vlp.data.annotations import read_captions
 from vlp.data.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Folder
-from vlp.data.samples import Captioned
+from vlp.data.records import Captioned
 from vlp.errors import UserError
 
 

@@ -7,8 +7,8 @@ from helpers import encoded, write_tar
 from vlp.data.annotations import Columns, read_captions, read_questions
 from vlp.data.annotations.entities import read_entities
 from vlp.data.rules import FIRST_RULES
-from vlp.data.samples import style_of
-from vlp.data.shard import Shard
+from vlp.data.records import style_of
+from vlp.data.shards.reader import Shard
 from vlp.errors import UserError
 
 SHOP = "image,title,description,alt_text\na.jpg,Cup 3,Holds more,a white cup\nb.jpg,Cup 4,Keeps warm,a tall mug\n"

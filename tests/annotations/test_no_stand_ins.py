@@ -12,7 +12,7 @@ from helpers import write_clip
 from vlp.data.entries import located, with_flow_from
 from vlp.data.files import IMAGE_SUFFIXES, MEDIA_SUFFIXES, VIDEO_SUFFIXES, walk
 from vlp.data.long_videos import story_entries
-from vlp.data.media import present
+from vlp.data.media.sources import present
 from vlp.data.rules import CURRENT_RULES, FIRST_RULES
 from vlp.errors import BadSample
 

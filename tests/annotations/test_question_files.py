@@ -4,7 +4,7 @@ import pytest
 
 from vlp.data.annotations import read_questions
 from vlp.data.files import IMAGE_SUFFIXES, Folder
-from vlp.data.samples import Question
+from vlp.data.records import Question
 from vlp.errors import UserError
 
 

@@ -10,8 +10,8 @@ import webdataset
 from PIL import Image
 
 from vlp.cli.shard import main
-from vlp.data.samples import Captioned
-from vlp.data.shard_writer import Encoded, to_jpeg, write_shards
+from vlp.data.records import Captioned
+from vlp.data.shards.writer import Encoded, to_jpeg, write_shards
 from vlp.errors import UserError
 from vlp.system import in_parallel
 

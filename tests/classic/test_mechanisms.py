@@ -9,11 +9,11 @@ from helpers import ARCHITECTURES, SMALL_MODEL, captions_as_text, history, new_b
 
 import vlp
 from vlp.data.shapes.samples import Shapes
-from vlp.data.visual import Visual, even_times, whole_boxes
+from vlp.data.media.tensors import VisualFeatures, even_times, whole_boxes
 from vlp.errors import UserError
 from vlp.metrics.comparison import paired_test
 from vlp.models.classic import decoder_named, hard_attention
-from vlp.search import Decoding, search
+from vlp.generation import Decoding, search
 
 TEXT = captions_as_text([[[5, 6, 7, 1]]])
 WORD = torch.tensor([[5]])
@@ -144,7 +144,7 @@ def test_meshed_memory_reads_its_slots_and_every_encoder_layer():
 def test_telling_left_from_right(name, tells):
     """The same frames, played forwards and backwards."""
     frames = torch.eye(12)[:6]
-    visual = Visual(torch.stack([frames, frames.flip(0)]), whole_boxes(2, 6), torch.tensor([even_times(6)] * 2))
+    visual = VisualFeatures(torch.stack([frames, frames.flip(0)]), whole_boxes(2, 6), torch.tensor([even_times(6)] * 2))
     model = new_baseline(name)
     network, words = model.network, [model.tokenizer.encode(word) for word in ("left", "right")]
     text, optimizer = captions_as_text([[one] for one in words]), torch.optim.Adam(network.parameters(), 5e-3)

@@ -9,8 +9,10 @@ import torch
 from helpers import SMALL_MODEL
 
 from vlp.errors import UserError
-from vlp.train import hardware, loop, rendezvous
-from vlp.train.world import World
+from vlp.distributed import hardware
+from vlp.train import loop
+from vlp.distributed import rendezvous
+from vlp.distributed.world import World
 
 SHORT = [*SMALL_MODEL, "--train.steps=1", "--train.batch_size=4", "--data.scenes=8"]
 
@@ -62,7 +64,7 @@ def test_a_card_with_no_kernels_and_a_rank_with_no_card_are_refused(node, monkey
 def test_threads_follow_the_flag_then_omp_num_threads_then_the_cores(node, monkeypatch, variable, flag, threads):
     chosen = []
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
-    monkeypatch.setattr("vlp.train.world.usable_cores", lambda: 5)
+    monkeypatch.setattr("vlp.distributed.world.usable_cores", lambda: 5)
     monkeypatch.setattr(torch, "set_num_threads", chosen.append)
     World.join(flag)
     assert chosen == [threads]

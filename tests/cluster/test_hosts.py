@@ -16,7 +16,7 @@ ADDRESSES = {"north": "10.77.0.1", "south": "10.77.0.2"}
 # The ranks begin with fewer open files allowed than a large job needs.
 RANK_PROGRAM = """
 import json, resource, torch
-from vlp.train.world import World
+from vlp.distributed.world import World
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 world = World.join(threads=1)
 torch.distributed.all_reduce(total := torch.tensor(1 + world.rank))

@@ -67,7 +67,7 @@ def test_a_rank_that_waits_for_a_batch_still_saves_and_stops(tmp_path):
     ids=["dies", "freezes", "hangs"],
 )
 def test_the_job_ends_when_one_rank(fault, survivor, words):
-    program = "import os, signal, time\nfrom vlp.train.world import World\nworld = World.join(1, 3)\n"
+    program = "import os, signal, time\nfrom vlp.distributed.world import World\nworld = World.join(1, 3)\n"
     with two_ranks("-c", f"{program}world.gather([])\nif world.rank: {fault}\nworld.gather([])") as ranks:
         assert ranks[0].wait(90) == 1
         assert words in ranks[survivor].stderr.read()
@@ -76,7 +76,7 @@ def test_the_job_ends_when_one_rank(fault, survivor, words):
 def test_ranks_wait_past_the_time_out_for_one_that_is_working():
     program = """
 import sys, time
-from vlp.train.world import World
+from vlp.distributed.world import World
 world = World.join(1, 3)
 assert world.by_leader(lambda: time.sleep(5) or "counted") == "counted"
 for _ in world.watchdog.watched([1]):  # a step, with a validation in which rank 0 is the slower

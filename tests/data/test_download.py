@@ -12,7 +12,7 @@ from server import Server, endless, first_then, silent
 
 from vlp.data.download import client, shards
 from vlp.data.download.links import Link, read_links
-from vlp.data.shard_list import list_shards
+from vlp.data.shards.listing import list_shards
 
 JPEG = encoded()
 

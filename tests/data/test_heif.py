@@ -12,10 +12,10 @@ from aiohttp.test_utils import TestClient, TestServer
 from helpers import encoded, new_model, write_tar
 from PIL import ExifTags, Image
 
-from vlp.data import images
-from vlp.data.images import image_size, is_image, open_image
+from vlp.data.media import images
+from vlp.data.media.images import image_size, is_image, open_image
 from vlp.data.rules import FIRST_RULES
-from vlp.data.shard import Shard
+from vlp.data.shards.reader import Shard
 from vlp.errors import BadSample
 from vlp.server import application
 
@@ -73,7 +73,7 @@ def test_the_pixel_limit_holds(photograph, monkeypatch):
 
 
 def test_the_decoder_is_imported_only_for_such_a_file():
-    code = "import sys, vlp.data.images as images; images.open_image(sys.stdin.buffer.read())"
+    code = "import sys, vlp.data.media.images as images; images.open_image(sys.stdin.buffer.read())"
     subprocess.run(
         [sys.executable, "-c", f"{code}; assert 'pillow_heif' not in sys.modules"], input=encoded(), check=True
     )

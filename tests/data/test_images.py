@@ -3,9 +3,9 @@ import pytest
 from helpers import encoded
 from PIL import Image
 
-from vlp.data import images
-from vlp.data.images import open_image
-from vlp.data.viewer import Viewer
+from vlp.data.media import images
+from vlp.data.media.images import open_image
+from vlp.data.media.processor import ImageProcessor
 from vlp.errors import BadSample
 
 
@@ -59,10 +59,10 @@ def test_the_fast_decode_and_resize_equal_pillows():
     noise = np.random.default_rng(0).integers(256, size=(12, 16, 3), dtype=np.uint8)
     jpeg = encoded(Image.fromarray(noise).resize((640, 480), Image.Resampling.BICUBIC), quality=95)
     plain = np.asarray(open_image(jpeg).resize((224, 224), Image.Resampling.BICUBIC), int)
-    assert np.abs(Viewer(224)(jpeg).values[0, 0].numpy() - plain).mean() < 2
+    assert np.abs(ImageProcessor(224)(jpeg).values[0, 0].numpy() - plain).mean() < 2
 
 
 def test_crops_vary_but_never_flip():
-    crops = [Viewer(16)(halves(), np.random.default_rng(seed)).values[0, 0] for seed in range(30)]
+    crops = [ImageProcessor(16)(halves(), np.random.default_rng(seed)).values[0, 0] for seed in range(30)]
     assert all(crop[:, 0].max() < 70 and crop[:, -1].min() > 190 for crop in crops)
     assert len({int(crop.sum()) for crop in crops}) > 3

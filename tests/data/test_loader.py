@@ -9,22 +9,22 @@ import torch
 from helpers import write_shapes_shards
 
 from vlp.data.loader import Loader, PatchDrop, Share
-from vlp.data.media import Deferred
-from vlp.data.sentences import CaptionWriter
+from vlp.data.media.sources import Deferred
+from vlp.data.text.sequences import CaptionProcessor
 from vlp.data.shapes import WORDS
-from vlp.data.shard_list import list_shards
-from vlp.data.shard_source import ShardSource
-from vlp.data.source import ListSource, Sample
-from vlp.data.tokenizer import Tokenizer
-from vlp.data.viewer import Viewer
+from vlp.data.shards.listing import list_shards
+from vlp.data.shards.source import ShardSource
+from vlp.data.sample import ListSource, Sample
+from vlp.data.text.tokenizer import Tokenizer
+from vlp.data.media.processor import ImageProcessor
 
 COUNTS, BATCH, STEPS = [17, 6], 6, 8  # two passes
 
 
 def loader(folder, share):
-    writer = CaptionWriter(Tokenizer.spelling(WORDS), 40, per_image=2, bidirectional_share=0.25)
+    writer = CaptionProcessor(Tokenizer.spelling(WORDS), 40, per_image=2, bidirectional_share=0.25)
     source = ShardSource(list_shards(str(folder)), BATCH, seed=3)
-    return Loader(source, Viewer(16), writer, 3, BATCH, share, seed=3, augment=True, drop=PatchDrop(4, 2, until_step=6))
+    return Loader(source, ImageProcessor(16), writer, 3, BATCH, share, seed=3, augment=True, drop=PatchDrop(4, 2, until_step=6))
 
 
 def steps_seen(folder, ranks=1, workers=0, micro_batch_size=BATCH, first=0):
@@ -38,7 +38,7 @@ def steps_seen(folder, ranks=1, workers=0, micro_batch_size=BATCH, first=0):
                 int(key.rpartition(":")[2]),
                 batch.inputs.values[row].tolist(),
                 None if batch.inputs.cells is None else batch.inputs.cells[row].tolist(),
-                batch.text.tokens[batch.text.rows[row][batch.text.sentence[row] >= 0]].tolist(),
+                batch.text.tokens[batch.text.rows[row][batch.text.sequence_ids[row] >= 0]].tolist(),
             )
             for batches in step
             for batch in batches

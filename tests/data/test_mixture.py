@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vlp.data.mixture import Mixture
-from vlp.data.source import ListSource, Sample
+from vlp.data.sample import ListSource, Sample
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vlp.data.order import BLOCK, LaneOrder, Schedule
+from vlp.data.sampler import BLOCK, LaneOrder, Schedule
 
 quick = settings(max_examples=60, deadline=None, derandomize=True)
 

@@ -6,11 +6,11 @@ import pytest
 import webdataset
 from helpers import encoded, write_shapes_shards, write_tar
 
-from vlp.data.media import present
-from vlp.data.shard import Shard
-from vlp.data.shard_list import list_shards
-from vlp.data.shard_source import ShardSource
-from vlp.data.tar import members
+from vlp.data.media.sources import present
+from vlp.data.shards.reader import Shard
+from vlp.data.shards.listing import list_shards
+from vlp.data.shards.source import ShardSource
+from vlp.data.shards.tar import members
 from vlp.errors import BadSample, UserError
 
 JPEG = encoded()

@@ -3,12 +3,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vlp.data.sentences import NO_TARGET, CaptionWriter, QuestionWriter
+from vlp.data.text.sequences import IGNORE_INDEX, CaptionProcessor, QuestionProcessor
 from vlp.data.shapes import WORDS
-from vlp.data.text import clean
-from vlp.data.tokenizer import Tokenizer
+from vlp.data.text.cleaning import clean
+from vlp.data.text.tokenizer import Tokenizer
 from vlp.errors import BadSample
-from vlp.models.bert import load_tokenizer
+from vlp.models.convert.bert import load_tokenizer
 
 SPELLING = Tokenizer.spelling(WORDS)
 
@@ -56,7 +56,7 @@ def test_the_tiny_vocabulary_spells_any_text(text):
 
 
 def test_only_a_whole_caption_gets_the_end_token():
-    whole, cut = CaptionWriter(SPELLING, 4)(["a red circle", "a large red circle"], np.random.default_rng(0))
+    whole, cut = CaptionProcessor(SPELLING, 4)(["a red circle", "a large red circle"], np.random.default_rng(0))
     assert whole.targets == [*SPELLING.encode("a red circle"), SPELLING.specials.end]
     assert cut.targets == SPELLING.encode("a large red circle")
     assert cut.tokens == [SPELLING.specials.start, *cut.targets[:-1]]
@@ -65,22 +65,22 @@ def test_only_a_whole_caption_gets_the_end_token():
 def test_a_quarter_of_the_captions_get_blanks_in_words_only():
     caption = "a red circle and a blue square"
     truth = [SPELLING.specials.start, *SPELLING.encode(caption), SPELLING.specials.end]
-    sentences = CaptionWriter(SPELLING, 40, bidirectional_share=0.25)([caption] * 2000, np.random.default_rng(0))
+    sentences = CaptionProcessor(SPELLING, 40, bidirectional_share=0.25)([caption] * 2000, np.random.default_rng(0))
     blanked = [sentence for sentence in sentences if sentence.bidirectional]
     assert len(blanked) / 2000 == pytest.approx(0.25, abs=0.03)
     for tokens, targets, *_ in blanked:
         assert [
-            token if target == NO_TARGET else target for token, target in zip(tokens, targets, strict=True)
+            token if target == IGNORE_INDEX else target for token, target in zip(tokens, targets, strict=True)
         ] == truth
-        assert targets[0] == targets[-1] == NO_TARGET != max(targets)
+        assert targets[0] == targets[-1] == IGNORE_INDEX != max(targets)
     assert np.mean([SPELLING.specials.blank in one.tokens for one in blanked]) == pytest.approx(0.8, abs=0.06)
 
 
 def test_a_blank_caption_is_a_bad_sample():
     with pytest.raises(BadSample, match="no caption"):
-        CaptionWriter(SPELLING, 40)([" \n"], np.random.default_rng(0))
+        CaptionProcessor(SPELLING, 40)([" \n"], np.random.default_rng(0))
 
 
 def test_a_question_is_the_same_with_or_without_its_mark(wordpiece):
-    writer = QuestionWriter(wordpiece, 40, written=True)
+    writer = QuestionProcessor(wordpiece, 40, written=True)
     assert writer.prompt("what is it") == writer.prompt("What is it ?") == wordpiece.encode("what is it?")

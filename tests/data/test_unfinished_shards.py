@@ -6,9 +6,9 @@ import sys
 import pytest
 from helpers import encoded
 
-from vlp.data.samples import Captioned
-from vlp.data.shard_list import list_shards
-from vlp.data.shard_writer import Encoded, ShardWriter, write_shards
+from vlp.data.records import Captioned
+from vlp.data.shards.listing import list_shards
+from vlp.data.shards.writer import Encoded, ShardWriter, write_shards
 from vlp.errors import UserError
 
 SAMPLE = Encoded(Captioned(1, "a.jpg", ("a dog",)), encoded())

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from vlp.data.annotations.events import fitted, read_events
-from vlp.data.samples import Event, Story
+from vlp.data.records import Event, VideoEvents
 from vlp.errors import UserError
 from vlp.metrics import java
 from vlp.metrics.captions import NAMES, score_apart, score_captions
@@ -90,7 +90,7 @@ def test_soda_c_is_built_on_meteor():
 
 def test_real_annotations_are_mended_and_counted(real_data, caplog):
     videos = read_events(real_data / "dense" / "activitynet_train.json")
-    stories = fitted({name: (Story(one.duration, one.events),) for name, one in videos.items()}, "train")
+    stories = fitted({name: (VideoEvents(one.duration, one.events),) for name, one in videos.items()}, "train")
     assert all(0 <= one.start < one.end <= story.duration for (story,) in stories.values() for one in story.events)
     assert "events with no length (2)" in caplog.text
     assert "cut short events that run past their video (31)" in caplog.text

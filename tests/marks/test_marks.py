@@ -12,16 +12,16 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from vlp.data.batch import pack
-from vlp.data.boxes import BoxWriter, randomly_cropped
-from vlp.data.marks import BOX, SPAN, TIMED_BOX, Marks
-from vlp.data.samples import Grounded, Phrase
+from vlp.tasks.grounding.samples import GroundingProcessor, randomly_cropped
+from vlp.tasks.locations.tokens import BOX, SPAN, TIMED_BOX, LocationTokens
+from vlp.data.records import Grounded, Phrase
 from vlp.data.shapes.samples import Shapes
 from vlp.data.shapes.stories import told_clip
-from vlp.data.source import Sample
-from vlp.data.viewer import Viewer
-from vlp.data.windows import EventWriter, Window, random_window
-from vlp.search.marking import Span
-from vlp.search.merging import merged, window_starts
+from vlp.data.sample import Sample
+from vlp.data.media.processor import ImageProcessor
+from vlp.tasks.events.samples import EventProcessor, Window, random_window
+from vlp.tasks.locations.decoding import Span
+from vlp.tasks.events.merging import merged, window_starts
 
 CAPTION = Grounded(
     ("a", "red", "circle", "and", "zebras"),
@@ -31,7 +31,7 @@ CAPTION = Grounded(
 
 def marked(axes, **config):
     model = new_model(window=8, **config)
-    model.keep_only(marks=Marks(model.network.blueprint.stack.vocabulary, axes, 8))
+    model.keep_only(marks=LocationTokens(model.network.spec.stack.vocabulary, axes, 8))
     return model
 
 
@@ -39,11 +39,11 @@ def marked(axes, **config):
 @torch.no_grad()
 def test_stepwise_decoding_equals_the_teacher_forced_pass(axes):
     model, random = marked(axes, frames=2), np.random.default_rng(0)
-    network, marks = model.network, model.network.blueprint.marks
+    network, marks = model.network, model.network.spec.marks
     if axes == SPAN:
-        sentences = EventWriter(model.tokenizer, marks, 20, 2, 1)([Window(8, [(0, 3), (2, 8)], [])], random)
+        sentences = EventProcessor(model.tokenizer, marks, 20, 2, 1)([Window(8, [(0, 3), (2, 8)], [])], random)
     else:
-        sentences = BoxWriter(model.tokenizer, marks, 40, 256, 1)([CAPTION], random)
+        sentences = GroundingProcessor(model.tokenizer, marks, 40, 256, 1)([CAPTION], random)
     visual, stepwise = network.see(random_pixels(1, frames=2)), []
     for sentence in sentences:
         state = network.start(visual, 1)
@@ -68,7 +68,7 @@ def test_boxes_follow_the_crop():
     picture.paste("white", (20, 20, 100, 90))
     sample, moved = Sample("a", picture, (CAPTION,)), set()
     for seed in range(10):
-        _, media, (caption,) = randomly_cropped(sample, np.random.default_rng(seed), Viewer(64))
+        _, media, (caption,) = randomly_cropped(sample, np.random.default_rng(seed), ImageProcessor(64))
         white = Image.fromarray((media.read().values[0, 0, ..., 0] > 127).numpy()).getbbox()
         assert [64 * edge for edge in caption.phrases[0].box] == pytest.approx(white, abs=1.1)
         moved.add(white)
@@ -77,7 +77,7 @@ def test_boxes_follow_the_crop():
 
 def test_a_windows_spans_are_where_its_events_are_seen():
     for seed, sample in enumerate(Shapes("train", 10, told_clip)):
-        _, media, (window,) = random_window(sample, np.random.default_rng(seed), Viewer(32, 24), 1.0, augment=False)
+        _, media, (window,) = random_window(sample, np.random.default_rng(seed), ImageProcessor(32, 24), 1.0, augment=False)
         has_a_thing = (media.read().values[0].flatten(1).amax(dim=1) > 100).tolist()
         assert has_a_thing[: window.length] == [
             any(a <= frame < b for a, b in window.spans) for frame in range(window.length)

@@ -129,5 +129,5 @@ def test_a_failed_write_leaves_the_old_report(tmp_path, monkeypatch):
 
 
 def test_reports_frames_and_features_need_no_torch():
-    code = "import sys, vlp.report, vlp.data.video, vlp.data.features; assert 'torch' not in sys.modules"
+    code = "import sys, vlp.report, vlp.data.media.video, vlp.data.media.features; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

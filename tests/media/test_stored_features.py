@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from vlp.data import features
-from vlp.data.features import RegionTable, read_features
+from vlp.data.media import features
+from vlp.data.media.features import RegionTable, read_features
 from vlp.errors import BadSample, UserError
 
 VALUES = np.arange(10, dtype=np.float32).reshape(2, 5)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from vlp.data import video
-from vlp.data.video import read_frames
+from vlp.data.media import video
+from vlp.data.media.video import read_frames
 from vlp.errors import BadSample
 
 STEADY = [40 * n for n in range(100)]  # milliseconds

@@ -6,7 +6,7 @@ import pytest
 import sacrebleu
 import torch
 
-from vlp.data.images import open_image
+from vlp.data.media.images import open_image
 from vlp.metrics.agreement import correlations
 from vlp.metrics.diversity import score_diversity
 from vlp.metrics.objects import chair, coco_objects, word_f1

@@ -1,6 +1,6 @@
 import pytest
 
-from vlp.data.samples import Event
+from vlp.data.records import Event
 from vlp.metrics.captions import score_captions
 from vlp.metrics.cider import CiderReward
 from vlp.metrics.dense import score_dense

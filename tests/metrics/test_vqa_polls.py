@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from vlp.data.annotations import read_questions
-from vlp.data.samples import Question
+from vlp.data.records import Question
 from vlp.metrics.vqa import score_answers, soft_scores
-from vlp.objectives.answers import AnswerClassification
+from vlp.tasks.vqa.objective import AnswerClassification
 
 ONE_BLANK = ["red", "", *["blue"] * 8]
 ALL_DIFFERENT = ["red", "", *"bcdefghi"]

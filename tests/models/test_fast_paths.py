@@ -10,10 +10,10 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 from vlp.data.batch import Batch
-from vlp.data.sentences import NO_TARGET
+from vlp.data.text.sequences import IGNORE_INDEX
 from vlp.models import attention, backbones, linear
 from vlp.models.config import ModelConfig
-from vlp.models.dropout import Dropout
+from vlp.kernels.dropout import Dropout
 from vlp.models.flops import training_flops
 
 VIT = {
@@ -36,12 +36,12 @@ def test_the_fused_loss(smoothing, limited):
     network.limit_words(words if limited else None)
     head, embeddings = network.head, network.stack.words.weight
     hidden, targets = torch.randn(2000, 32, requires_grad=True), torch.randint(len(words), (2000,))
-    targets[::7] = NO_TARGET
+    targets[::7] = IGNORE_INDEX
     logits = head.logits(hidden, embeddings)
     plain = functional.cross_entropy(
-        logits[:, words], targets, reduction="none", ignore_index=NO_TARGET, label_smoothing=smoothing
+        logits[:, words], targets, reduction="none", ignore_index=IGNORE_INDEX, label_smoothing=smoothing
     )
-    fused = head.losses(hidden, embeddings, torch.tensor([*words, NO_TARGET])[targets], smoothing)
+    fused = head.losses(hidden, embeddings, torch.tensor([*words, IGNORE_INDEX])[targets], smoothing)
     inputs = [hidden, embeddings, *head.parameters()]
     torch.testing.assert_close(with_gradients(fused, inputs), with_gradients(plain, inputs), atol=1e-3, rtol=1e-4)
     assert logits.isfinite().sum(dim=1).tolist() == [len(words)] * 2000

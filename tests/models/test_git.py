@@ -8,7 +8,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import vlp
-from vlp.data.visual import Pixels
+from vlp.data.media.tensors import Pixels
 from vlp.errors import UserError
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{number}" for number in range(95))]
@@ -63,7 +63,7 @@ def test_logits_and_greedy_tokens_are_gits(tmp_path):
     model, images, tokens = vlp.load(tmp_path, "cpu"), photographs(4), [2, 10, 20, 30]
     pixels = processor(images, return_tensors="pt")["pixel_values"]
     expected = git(torch.tensor([tokens]), pixel_values=pixels[:1]).logits[0, -4:]
-    torch.testing.assert_close(our_logits(model, model.viewer(images[0]), tokens), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(our_logits(model, model.image_processor(images[0]), tokens), expected, atol=1e-4, rtol=1e-4)
 
     theirs = git.generate(
         pixel_values=pixels, max_new_tokens=10, min_new_tokens=10, suppress_tokens=[0, 1, 2, 4], use_cache=False
@@ -81,7 +81,7 @@ def test_a_video_checkpoint_gives_gits_logits(tmp_path, spelling):
     expected = git(
         torch.tensor([tokens]), pixel_values=processor(frames, return_tensors="pt")["pixel_values"][None]
     ).logits
-    clip = Pixels(torch.cat([model.viewer(frame).values for frame in frames], dim=1))
+    clip = Pixels(torch.cat([model.image_processor(frame).values for frame in frames], dim=1))
     torch.testing.assert_close(our_logits(model, clip, tokens), expected[0, -3:], atol=1e-4, rtol=1e-4)
 
 

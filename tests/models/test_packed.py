@@ -4,9 +4,9 @@ import pytest
 import torch
 from helpers import new_model, random_pixels
 
-from vlp.models import packed
+from vlp.kernels import packed
 from vlp.models.linear import Linear, linear
-from vlp.search.rules import likeliest
+from vlp.generation.sampling import likeliest
 
 pytestmark = pytest.mark.skipif(not packed.AVAILABLE, reason="needs an x86 processor")
 

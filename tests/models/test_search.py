@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 import torch
 
-from vlp.data.visual import Visual, whole_boxes
+from vlp.data.media.tensors import VisualFeatures, whole_boxes
 from vlp.models.captioner import Captioner
-from vlp.search import Decoding, Vocabulary, search
+from vlp.generation import Decoding, Vocabulary, search
 
 START, END, WORDS = 0, 1, (2, 3, 4)
 VOCABULARY = Vocabulary(START, END, unwritable=[START, 5])
@@ -48,7 +48,7 @@ class Toy(Captioner):
 
 
 def run(images, prompts=None, seeds=None, **decoding):
-    visual = Visual(torch.tensor(list(images)).view(-1, 1, 1), whole_boxes(len(images), 1))
+    visual = VisualFeatures(torch.tensor(list(images)).view(-1, 1, 1), whole_boxes(len(images), 1))
     return search(Toy(), visual, VOCABULARY, Decoding(**{"max_length": 4} | decoding), prompts, seeds)
 
 

@@ -4,10 +4,10 @@ import transformers
 from helpers import captions_as_text, new_model, random_pixels
 
 from vlp.data.batch import pack
-from vlp.data.sentences import NO_TARGET, Sentence
-from vlp.data.visual import Visual, join, whole_boxes
+from vlp.data.text.sequences import IGNORE_INDEX, TokenSequence
+from vlp.data.media.tensors import VisualFeatures, join, whole_boxes
 from vlp.models.build import new_network
-from vlp.models.cache import Prefix
+from vlp.models.kv_cache import Prefix
 from vlp.models.config import ModelConfig
 
 CAPTIONS = [[[5, 6, 7, 1], [8, 1]], [], [[9, 10, 11, 12, 13, 1]]]
@@ -22,7 +22,7 @@ def network():
 
 def losses(network, visual, captions):
     text = captions_as_text(captions)
-    return network(visual, text)[text.targets != NO_TARGET]
+    return network(visual, text)[text.targets != IGNORE_INDEX]
 
 
 def test_a_shared_prefix_equals_separate_ones(network):
@@ -68,8 +68,8 @@ def test_only_a_bidirectional_token_sees_later_ones_and_none_sees_another_captio
     visual = network.see(random_pixels(1))
 
     def read(third):
-        other = Sentence([0, 20, 21], [1, 1, 1], True)
-        return network.read(visual, pack([[other, Sentence([0, 5, third, 7], [1] * 4, bidirectional), other]]))[:10]
+        other = TokenSequence([0, 20, 21], [1, 1, 1], True)
+        return network.read(visual, pack([[other, TokenSequence([0, 5, third, 7], [1] * 4, bidirectional), other]]))[:10]
 
     changed = (read(6) != read(60)).any(dim=1).tolist()
     assert changed == [False] * 3 + [bidirectional] * 2 + [True] * 2 + [False] * 3
@@ -83,7 +83,7 @@ def test_the_words_see_the_image(network):
 
 @torch.no_grad()
 def test_padded_regions_change_nothing(network):
-    regions = [Visual(torch.randn(1, count, 64), whole_boxes(1, count)) for count in (2, 7)]
+    regions = [VisualFeatures(torch.randn(1, count, 64), whole_boxes(1, count)) for count in (2, 7)]
     together = losses(network, join(regions), [[[5, 6, 1]], [[7, 1]]])
     torch.testing.assert_close(together[:3], losses(network, regions[0], [[[5, 6, 1]]]))
 
@@ -99,7 +99,7 @@ def test_on_text_alone_the_stack_is_bert():
     tokens = [[tokenizer.specials.start, *tokenizer.encode(one), tokenizer.specials.end] for one in sentences]
     nothing = [torch.zeros(1, 12, 0, 32)] * 6
     ours = network.eval().stack.read_text(
-        pack([[Sentence(one, one, True) for one in tokens]]), Prefix(nothing, nothing, torch.zeros(1, 384), None)
+        pack([[TokenSequence(one, one, True) for one in tokens]]), Prefix(nothing, nothing, torch.zeros(1, 384), None)
     )
     torch.testing.assert_close(ours[: len(expected)], expected, atol=1e-4, rtol=1e-4)
 

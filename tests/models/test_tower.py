@@ -52,7 +52,7 @@ def test_a_frozen_tower_gets_no_gradient():
 @torch.no_grad()
 def test_a_larger_image_size_keeps_the_weights():
     small = new_model(**VIT).network
-    large = adapted(small, replace(small.blueprint.config, image_size=64)).eval()
+    large = adapted(small, replace(small.spec.config, image_size=64)).eval()
     assert large.see(random_pixels(1, 64)).features.shape[1] == 1 + 8 * 8
     changed = [name for name, value in small.state_dict().items() if not torch.equal(value, large.state_dict()[name])]
     assert changed == ["tower.backbone.pos_embed"]
@@ -61,7 +61,7 @@ def test_a_larger_image_size_keeps_the_weights():
 @torch.no_grad()
 def test_a_new_video_model_is_still_the_image_model_on_an_image():
     image_model = new_model(**VIT).network
-    video_model, pixels = adapted(image_model, replace(image_model.blueprint.config, frames=4)).eval(), random_pixels(2)
+    video_model, pixels = adapted(image_model, replace(image_model.spec.config, frames=4)).eval(), random_pixels(2)
     assert torch.equal(video_model(video_model.see(pixels), TEXT), image_model(image_model.see(pixels), TEXT))
 
 
@@ -83,4 +83,4 @@ def test_only_the_time_embedding_tells_the_order_of_frames():
 def test_what_the_weights_fix_cannot_be_changed():
     network = new_model().network
     with pytest.raises(UserError, match=r"--model\.depth"):
-        adapted(network, replace(network.blueprint.config, depth=5))
+        adapted(network, replace(network.spec.config, depth=5))

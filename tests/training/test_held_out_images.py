@@ -13,13 +13,13 @@ from vlp.data import copies
 from vlp.data.entries import Entry, in_shards
 from vlp.data.rules import FIRST_RULES
 from vlp.data.shapes.samples import Shapes
-from vlp.data.shard_list import list_shards
-from vlp.data.source import Sample
+from vlp.data.shards.listing import list_shards
+from vlp.data.sample import Sample
 from vlp.data.splits import for_training
 from vlp.errors import UserError
 from vlp.recipes import coco, vqa
-from vlp.recipes.shards import ShardsConfig
-from vlp.train.world import World
+from vlp.data.shards.config import ShardsConfig
+from vlp.distributed.world import World
 
 SHORT = [*SMALL_MODEL, "--train.steps=2", "--train.batch_size=4", "--train.log_every=1"]
 

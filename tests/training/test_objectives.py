@@ -4,13 +4,13 @@ import torch
 from helpers import new_model
 
 from vlp.data.loader import Loader, Share
-from vlp.data.samples import Question
+from vlp.data.records import Question
 from vlp.data.shapes.samples import Shapes
-from vlp.data.source import ListSource, Sample
-from vlp.objectives.answers import AnswerClassification
+from vlp.data.sample import ListSource, Sample
+from vlp.tasks.vqa.objective import AnswerClassification
 from vlp.objectives.self_critical import SelfCritical
-from vlp.pretrained.answering import answer_batch
-from vlp.recipes.recipe import evaluation_loader
+from vlp.tasks.vqa.inference import answer_batch
+from vlp.train.setup import evaluation_loader
 
 
 def test_self_critical_training_raises_what_is_rewarded():
@@ -20,7 +20,7 @@ def test_self_critical_training_raises_what_is_rewarded():
     samples = [sample._replace(texts=truth) for sample, truth in zip(Shapes("train", 2), truths, strict=True)]
     objective = SelfCritical(model.network, model.tokenizer, model.vocabulary, truths, samples=32, max_length=5).train()
     optimizer, rewards = torch.optim.Adam(model.network.parameters(), 1e-3), []
-    for (batch,) in Loader(ListSource(samples), model.viewer, lambda *_: [], 3, 2, Share(2)).steps(0, 80):
+    for (batch,) in Loader(ListSource(samples), model.image_processor, lambda *_: [], 3, 2, Share(2)).steps(0, 80):
         sums = objective(batch)
         sums["loss"].backward()
         optimizer.step()

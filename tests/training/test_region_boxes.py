@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from helpers import SMALL_MODEL, history, new_baseline
 
-from vlp.data.features import read_features
-from vlp.data.viewer import _report_missing_boxes
+from vlp.data.media.features import read_features
+from vlp.data.media.processor import _report_missing_boxes
 from vlp.errors import BadSample
 
 PIXELS = np.array([[0, 0, 100, 50], [50, 25, 200, 100]], np.float32)
@@ -53,10 +53,10 @@ def test_a_missing_or_unfitting_box_file_is_named(features, tmp_path):
 
 def test_a_model_that_never_saw_the_box_folder_keeps_its_inputs_and_says_so(features, caplog):
     _report_missing_boxes.cache_clear()
-    viewer = new_baseline("object_relation", frames=1).viewer
-    assert viewer(read_features(features)).boxes.tolist() == [[[0, 0, 1, 1]] * 2]
+    image_processor = new_baseline("object_relation", frames=1).image_processor
+    assert image_processor(read_features(features)).boxes.tolist() == [[[0, 0, 1, 1]] * 2]
     assert "runs without any" in caplog.text
-    assert replace(viewer, trained_on_boxes=True)(read_features(features)).boxes.tolist() == [FRACTIONS]
+    assert replace(image_processor, trained_on_boxes=True)(read_features(features)).boxes.tolist() == [FRACTIONS]
 
 
 def test_object_relation_trains_on_a_box_folder_and_refuses_to_go_without(vlp_command, tmp_path):

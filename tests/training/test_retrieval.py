@@ -10,12 +10,12 @@ from PIL import Image
 import vlp
 from vlp.cli import main
 from vlp.data.loader import Loader, Share
-from vlp.data.sentences import CaptionWriter
+from vlp.data.text.sequences import CaptionProcessor
 from vlp.data.shapes.samples import Shapes
-from vlp.data.source import ListSource
+from vlp.data.sample import ListSource
 from vlp.metrics.retrieval import recalls
-from vlp.objectives.contrastive import TEMPERATURE, WithContrastive
-from vlp.pretrained.retrieval import embed_images, embed_texts
+from vlp.tasks.retrieval.objective import TEMPERATURE, WithContrastive
+from vlp.tasks.retrieval.inference import embed_images, embed_texts
 
 COLOURS = ("red", "green", "blue", "yellow", "purple", "white")
 
@@ -24,7 +24,7 @@ def test_the_loss_equals_the_plain_one_on_the_embeddings_that_search_uses():
     model, samples = new_model(), [*Shapes("train", 4)]
     samples[2] = samples[2]._replace(media=b"unreadable")
     model.network.keep_embedder(True)
-    loader = Loader(ListSource(samples), model.viewer, CaptionWriter(model.tokenizer, 64), 3, 4, Share(4))
+    loader = Loader(ListSource(samples), model.image_processor, CaptionProcessor(model.tokenizer, 64), 3, 4, Share(4))
     batch = next(loader.one_pass())
     pairs = [(image, text) for image, texts in enumerate(batch.texts) for text in texts]
     images, texts = embed_images(model, batch.inputs), embed_texts(model, [text for _, text in pairs])

@@ -11,11 +11,11 @@ import torch
 from helpers import SMALL_MODEL, new_baseline, new_model, random_pixels, random_visual, rewound
 
 from vlp.cli.settings import parse
-from vlp.data.features import Widths
+from vlp.data.media.features import FeatureWidths
 from vlp.models.build import adapted
 from vlp.objectives import self_critical
 from vlp.recipes import coco
-from vlp.recipes.recipe import contrastive_identity
+from vlp.train.setup import contrastive_identity
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_the_negatives_depend_on_the_ranks_only_when_a_step_has_several_micro_ba
     def negatives(ranks, micro_batch_size):
         train = replace(config.train, micro_batch_size=micro_batch_size)
         return contrastive_identity(
-            replace(config, train=train), SimpleNamespace(size=ranks, by_leader=lambda work: work())
+            replace(config, train=train), SimpleNamespace(size=ranks, run_on_main_process=lambda work: work())
         )
 
     assert negatives(1, 32) == negatives(4, 8) != negatives(2, 8) != negatives(1, 16)
@@ -66,9 +66,9 @@ def test_the_negatives_depend_on_the_ranks_only_when_a_step_has_several_micro_ba
 def test_init_names_the_weights_that_it_cannot_take(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("vlp"), "propagate", True)
     source = new_model(frames=2).network
-    adapted(source, replace(source.blueprint.config, frames=3))
+    adapted(source, replace(source.spec.config, frames=3))
     assert not caplog.messages
-    adapted(source, replace(source.blueprint.config, frames=1), Widths(12))
+    adapted(source, replace(source.spec.config, frames=1), FeatureWidths(12))
     new, unused = caplog.messages
     assert set(new.split(": ")[1].split(", ")) == {"projector.centre", "projector.summary", "projector.features.weight"}
     assert unused.endswith("does not use: projector.times, its tower")

@@ -13,7 +13,7 @@ from helpers import SMALL_MODEL, history, rewound, write_shapes_shards
 from safetensors.torch import load_file
 
 import vlp
-from vlp.objectives.words import WordPrediction
+from vlp.objectives.language_modelling import LanguageModelling
 from vlp.train import checkpoints
 
 SHORT = [*SMALL_MODEL, "--train.steps=6", "--train.batch_size=4", "--train.log_every=1", "--train.save_every=1"]
@@ -152,10 +152,10 @@ def test_too_many_unreadable_samples_stop_the_run(pretrain, tmp_path):
     ],
 )
 def test_a_loss_that_is_not_finite_never_reaches_the_weights(vlp_command, tmp_path, monkeypatch, recipe):
-    forward, calls = WordPrediction.forward, iter(range(1, 100))
+    forward, calls = LanguageModelling.forward, iter(range(1, 100))
     poisoned = {5}
     monkeypatch.setattr(
-        WordPrediction,
+        LanguageModelling,
         "forward",
         lambda *inputs: {"loss": forward(*inputs)["loss"] * (torch.nan if next(calls) in poisoned else 1)},
     )
@@ -207,7 +207,7 @@ def test_a_multilingual_bert_needs_only_its_name(vlp_command, tmp_path):
     assert model.tokenizer.decode(model.tokenizer.encode("Würfel 赤い猫")) == "Würfel 赤い猫"
     with torch.no_grad():
         model.network.head.bias[model.tokenizer.specials.unknown] = 30
-    (((found, *_),),) = model.search(model.see(model.viewer(encoded())), model.decoding)
+    (((found, *_),),) = model.search(model.see(model.image_processor(encoded())), model.decoding)
     assert found.tokens
     assert model.tokenizer.specials.unknown not in found.tokens
     shutil.rmtree(tmp_path / "run")  # nearly 3 GB

@@ -9,11 +9,11 @@ import vlp
 from vlp.data.annotations import read_captions
 from vlp.data.annotations.labels import read_labels
 from vlp.data.entries import Entry
-from vlp.data.samples import in_style, style_of
-from vlp.data.sentences import NO_TARGET, CaptionWriter
-from vlp.data.source import Sample
-from vlp.data.styles import style_tokens, styled_again
-from vlp.data.unpaired import with_borrowed_sentences, without_images
+from vlp.data.records import in_style, style_of
+from vlp.data.text.sequences import IGNORE_INDEX, CaptionProcessor
+from vlp.data.sample import Sample
+from vlp.tasks.captioning.styles import style_tokens, styled_again
+from vlp.tasks.captioning.novel_objects import with_borrowed_sentences, without_images
 
 QUICK = [
     *SMALL_MODEL,
@@ -50,10 +50,10 @@ def test_a_styles_own_words_weigh_more_and_its_name_is_no_target():
     styled = in_style("a large red circle", "bold")
     tokens = style_tokens([styled, styled, *["a red circle"] * 20], tokenizer)
     assert tokens == {("bold", *tokenizer.encode("large"))}
-    (sentence,) = CaptionWriter(tokenizer, 40, emphasis=dict.fromkeys(tokens, 4))([styled], np.random.default_rng(0))
+    (sentence,) = CaptionProcessor(tokenizer, 40, emphasis=dict.fromkeys(tokens, 4))([styled], np.random.default_rng(0))
     assert tokenizer.decode(sentence.tokens) == "bold: a large red circle"
     weighted = zip(sentence.targets, sentence.weights, strict=True)
-    counted = [(target, weight) for target, weight in weighted if target != NO_TARGET]
+    counted = [(target, weight) for target, weight in weighted if target != IGNORE_INDEX]
     assert counted == list(zip([*tokenizer.encode(styled), tokenizer.specials.end], [1, 4, 1, 1, 1], strict=True))
 
 
@@ -73,8 +73,8 @@ def test_only_a_new_label_is_learned_from_a_sentence_that_fits_the_labels():
     (borrowing,) = with_borrowed_sentences(labelled, sentences, [entry("a circle", "a square", "two squares")])
     assert set(borrowing.sample.texts) == set(sentences[:2])
     tokenizer = new_model().tokenizer
-    for sentence in CaptionWriter(tokenizer, 40)(borrowing.sample.texts, np.random.default_rng(0)):
-        assert tokenizer.decode([target for target in sentence.targets if target != NO_TARGET]) in ("cross", "crosses")
+    for sentence in CaptionProcessor(tokenizer, 40)(borrowing.sample.texts, np.random.default_rng(0)):
+        assert tokenizer.decode([target for target in sentence.targets if target != IGNORE_INDEX]) in ("cross", "crosses")
 
 
 def test_a_large_text_is_spread_over_few_samples_and_none_is_lost():

@@ -2,9 +2,9 @@ from helpers import SMALL_MODEL
 from PIL import Image
 
 import vlp
-from vlp.data.samples import Borrowed, in_style, style_of
-from vlp.data.source import Sample
-from vlp.data.styles import with_plain_captions
+from vlp.data.records import Borrowed, in_style, style_of
+from vlp.data.sample import Sample
+from vlp.tasks.captioning.styles import with_plain_captions
 
 
 def styles_trained(*samples):

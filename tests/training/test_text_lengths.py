@@ -11,16 +11,16 @@ from PIL import Image
 
 import vlp
 from vlp.cli.settings import CONFIGS, parse
-from vlp.data.boxes import BoxWriter
-from vlp.data.marks import BOX, SPAN, Marks
-from vlp.data.samples import Event, Grounded, Phrase, Question, Story, in_style
-from vlp.data.sentences import CaptionWriter, as_a_whole
-from vlp.data.source import Sample
-from vlp.data.windows import EventWriter, Told, Window
-from vlp.pretrained.grounding import Grounder
-from vlp.recipes.lengths import DecodingConfig, fit_lengths
+from vlp.tasks.grounding.samples import GroundingProcessor
+from vlp.tasks.locations.tokens import BOX, SPAN, LocationTokens
+from vlp.data.records import Event, Grounded, Phrase, Question, VideoEvents, in_style
+from vlp.data.text.sequences import CaptionProcessor, as_a_whole
+from vlp.data.sample import Sample
+from vlp.tasks.events.samples import EventProcessor, Told, Window
+from vlp.tasks.grounding.inference import Grounder
+from vlp.data.text.lengths import DecodingConfig, fit_lengths
 from vlp.recipes.pretrain import PretrainConfig
-from vlp.search.marking import Wanted
+from vlp.tasks.locations.decoding import Wanted
 
 SMALL = ["--model.width=32", "--model.image_size=32", "--decoding.beam_size=1", "--train.steps=1"]
 PICTURE, RANDOM = Image.new("RGB", (32, 32), "red"), np.random.default_rng(0)
@@ -79,9 +79,9 @@ def test_no_preset_cuts_or_forbids_text(preset):
 
 def test_every_kind_of_caption_counts_what_it_loses():
     tokenizer = new_model().tokenizer
-    (plain, styled) = CaptionWriter(tokenizer, 10)([reds(29), in_style(reds(29), "red")], RANDOM)
-    (blanked,) = CaptionWriter(tokenizer, 10, bidirectional_share=1)([reds(29)], RANDOM)
-    (page,) = CaptionWriter(tokenizer, 10)([reds(2999)], RANDOM)
+    (plain, styled) = CaptionProcessor(tokenizer, 10)([reds(29), in_style(reds(29), "red")], RANDOM)
+    (blanked,) = CaptionProcessor(tokenizer, 10, bidirectional_share=1)([reds(29)], RANDOM)
+    (page,) = CaptionProcessor(tokenizer, 10)([reds(2999)], RANDOM)
     cut = [
         sentence.truncated_tokens for sentence in (plain, styled, blanked, as_a_whole(tokenizer, reds(29), 10), page)
     ]
@@ -105,9 +105,9 @@ def test_long_questions_and_answers_are_learned_whole_and_only_the_positions_cut
 
 def test_a_long_event_sentence_takes_its_room_from_the_paragraph():
     model = new_model()
-    fit_lengths(model, DecodingConfig(), [Sample(0, PICTURE, (Story(9, (Event(0, 9, reds(200)),)),))])
+    fit_lengths(model, DecodingConfig(), [Sample(0, PICTURE, (VideoEvents(9, (Event(0, 9, reds(200)),)),))])
     assert model.decoding.max_length == 201
-    writer = EventWriter(model.tokenizer, Marks(len(model.tokenizer), SPAN, 8), model.max_tokens, 2, 1, model.positions)
+    writer = EventProcessor(model.tokenizer, LocationTokens(len(model.tokenizer), SPAN, 8), model.max_tokens, 2, 1, model.positions)
     for length, lost in ((200, 0), (300, 46)):
         _, sentence = writer([Window(8, [(0, 8)], [Told(0, 8, reds(length), (reds(200),))])], RANDOM)
         assert (len(sentence.tokens), sentence.truncated_tokens) == (model.positions, lost)
@@ -115,12 +115,12 @@ def test_a_long_event_sentence_takes_its_room_from_the_paragraph():
 
 def test_a_long_grounded_caption_keeps_its_boxes():
     model = new_model()
-    model.keep_only(marks=(marks := Marks(len(model.tokenizer), BOX, 8)))
+    model.keep_only(marks=(marks := LocationTokens(len(model.tokenizer), BOX, 8)))
     caption = Grounded(("red",) * 150, (Phrase(0, 20, ((0, 0, 1, 1),)),))
     fit_lengths(model, DecodingConfig(), [Sample(0, PICTURE, (caption,))])
     assert (model.decoding.max_length, model.max_phrase_length) == (151, 20)
-    whole, _ = BoxWriter(model.tokenizer, marks, model.max_tokens, model.positions, 1)([caption], RANDOM)
-    cut, _ = BoxWriter(model.tokenizer, marks, 40, model.positions, 1)([caption], RANDOM)
+    whole, _ = GroundingProcessor(model.tokenizer, marks, model.max_tokens, model.positions, 1)([caption], RANDOM)
+    cut, _ = GroundingProcessor(model.tokenizer, marks, 40, model.positions, 1)([caption], RANDOM)
     assert (len(whole.tokens), whole.truncated_tokens, cut.truncated_tokens) == (176, 0, 136)
 
     asked = [(caption.words, [Wanted(0, 20), Wanted(20, 150)])]  # The second phrase does not fit after the sentence.

@@ -6,18 +6,18 @@ import torch
 from helpers import captions_as_text, new_model, random_pixels, write_tar
 from PIL import Image
 
-from vlp import saliency
+from vlp.tasks.saliency import probes as saliency
 from vlp.data.annotations.entities import read_entities
 from vlp.data.batch import map_tensors
-from vlp.data.features import Features, Widths
-from vlp.data.grounded_images import entity_entries
-from vlp.data.media import Clip
-from vlp.data.samples import Grounded, Phrase
-from vlp.data.source import Sample
-from vlp.data.viewer import Viewer
+from vlp.data.media.features import Features, FeatureWidths
+from vlp.tasks.grounding.entries import entity_entries
+from vlp.data.media.sources import Clip
+from vlp.data.records import Grounded, Phrase
+from vlp.data.sample import Sample
+from vlp.data.media.processor import ImageProcessor
 from vlp.errors import UserError
 from vlp.models.build import adapted
-from vlp.recipes.pointing import score_pointing
+from vlp.tasks.saliency.evaluation import score_pointing
 
 
 def picture(**corners):
@@ -35,7 +35,7 @@ def model():
     optimizer = torch.optim.Adam(model.network.parameters(), 2e-3)
     for _ in range(120):
         colours = random.choice(["red", "green", "blue"], 12)
-        inputs = [model.viewer(picture(**{colour: random.integers(4, size=2)})).values for colour in colours]
+        inputs = [model.image_processor(picture(**{colour: random.integers(4, size=2)})).values for colour in colours]
         text = captions_as_text([[model.tokenizer.encode(colour)] for colour in colours])
         model.network(model.see(random_pixels(1)._replace(values=torch.cat(inputs))), text).mean().backward()
         optimizer.step()
@@ -103,7 +103,7 @@ def test_every_kind_of_model_gives_a_map_for_each_word_and_frame(method, frames)
     assert explanation.maps.shape == (3, 12, 32, 32)
     assert explanation.timelines.sum(axis=1) == pytest.approx(1)
 
-    model.network = adapted(model.network, model.network.blueprint.config, Widths(6)).eval()
+    model.network = adapted(model.network, model.network.spec.config, FeatureWidths(6)).eval()
     boxes = np.array([[0.6, 0.1, 0.8, 0.3]] * 5, np.float32) if frames == 1 else None
     stored = model.explain(Features(np.ones((5, 6), np.float32), boxes), "red", method)
     assert stored.maps.shape == (1, 1 if frames == 1 else 5, 32, 32)
@@ -111,7 +111,7 @@ def test_every_kind_of_model_gives_a_map_for_each_word_and_frame(method, frames)
 
 
 def test_a_model_that_sees_the_middle_points_into_the_whole_picture():
-    assert Viewer(32, resize_to=32).window(200, 100) == (0.25, 0, 0.75, 1)
+    assert ImageProcessor(32, resize_to=32).window(200, 100) == (0.25, 0, 0.75, 1)
 
 
 def test_the_command(vlp_command, saved_model, tmp_path):

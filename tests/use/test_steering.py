@@ -66,7 +66,7 @@ def test_with_enough_beams_it_finds_the_best_sentence_that_obeys():
     texts = list(map(model.tokenizer.decode, sentences))
     allowed = [n for n, text in enumerate(texts) if "cross" in text and "blue cross" not in text]
     with torch.no_grad():
-        visual = model.see(model.viewer(IMAGES[0]))
+        visual = model.see(model.image_processor(IMAGES[0]))
         costs = {n: model.network(visual, captions_as_text([[[*sentences[n], end][:3]]])).sum() for n in allowed}
     (caption,) = model.caption(IMAGES[0], include="cross", exclude="blue cross", max_length=3, beam_size=30)
     assert caption.text == texts[min(costs, key=costs.get)]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from vlp import __version__
-from vlp.data.redact import redacted_arguments, without_credentials
+from vlp.data.shards.redact import redacted_arguments, without_credentials
 from vlp.errors import UserError
 
 COMMANDS = {

@@ -9,7 +9,7 @@ from pathlib import Path
 from vlp.data.annotations import read_captions
 from vlp.data.annotations.ratings import read_ratings
 from vlp.data.files import IMAGE_SUFFIXES, Folder
-from vlp.data.samples import Captioned
+from vlp.data.records import Captioned
 from vlp.errors import BadSample, UserError
 from vlp.metrics import java
 from vlp.metrics.agreement import correlations
@@ -35,7 +35,7 @@ def _agreement(options: Namespace) -> None:
     references = {row: one.image.captions for row, one in enumerate(rated)}
     scores = _of_words(captions, references)
     if options.images or path.with_name("images").is_dir():
-        from vlp.pretrained.clipscore import clip_scores
+        from vlp.tasks.captioning.clipscore import clip_scores
 
         paths = image_paths(images, {rating.image.id for rating in rated}, options.images or path.with_name("images"))
         files = {row: paths[rating.image.id] for row, rating in enumerate(rated)}

@@ -13,7 +13,7 @@ from vlp.cli.models import add_model_flags, load_model, print_result
 from vlp.cli.parser import Parser
 from vlp.data.annotations import read_questions
 from vlp.data.files import MEDIA_SUFFIXES, Folder
-from vlp.data.samples import Question
+from vlp.data.records import Question
 from vlp.errors import BadSample, UserError, some
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def _answer_file(flags: argparse.Namespace) -> None:
     for question in read_questions(flags.questions, None, chosen_columns(flags)):
         by_file[question.file].append(question)
 
-    from vlp.data.media import unreadable
+    from vlp.data.media.sources import unreadable
 
     found = folder.find_all(by_file)
     images = {file: path if isinstance(path, Path) else unreadable(str(path)) for file, path in found.items()}

@@ -14,7 +14,7 @@ from vlp.cli.models import add_model_flags, add_search_flags, decoding_flags, lo
 from vlp.cli.parser import Parser
 from vlp.data.annotations.events import read_events
 from vlp.data.files import FEATURE_SUFFIXES, VIDEO_SUFFIXES, walk
-from vlp.data.samples import Event
+from vlp.data.records import Event
 from vlp.errors import UserError
 from vlp.metrics.results import Names
 
@@ -40,11 +40,11 @@ def main(arguments: list[str]) -> None:
 
 
 def _narrate(flags: argparse.Namespace) -> None:
-    from vlp.pretrained.events import Narrator, Video
+    from vlp.tasks.events.inference import EventGenerator, Video
 
     model = load_model(flags)
     bar = tqdm(unit=" windows and events", disable=None, delay=3, leave=False)
-    narrator = Narrator(model, replace(model.decoding, **decoding_flags(flags)), bar.update)
+    narrator = EventGenerator(model, replace(model.decoding, **decoding_flags(flags)), bar.update)
     files = list(walk(flags.files, VIDEO_SUFFIXES if model.network.tower else FEATURE_SUFFIXES))
     videos = [Video(file, duration or flags.duration, own) for file, duration, own in _segments(flags.segments, files)]
     told = zip(files, narrator.stream(videos, flags.batch_size or model.batch_size), strict=True)

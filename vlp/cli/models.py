@@ -39,7 +39,7 @@ def add_search_flags(parser: argparse.ArgumentParser) -> None:
 
 def decoding_flags(flags: argparse.Namespace) -> dict[str, Any]:
     """Those that were given."""
-    from vlp.search import Decoding
+    from vlp.generation import Decoding
 
     return {entry.name: value for entry in fields(Decoding) if (value := getattr(flags, entry.name)) is not None}
 

@@ -14,7 +14,7 @@ from vlp.cli.parser import Parser, print_table
 from vlp.data.annotations import read_captions, read_questions
 from vlp.data.annotations.labels import read_labels
 from vlp.data.annotations.source import report_skipped
-from vlp.data.samples import Captioned, Split
+from vlp.data.records import Captioned, Split
 from vlp.errors import UserError, some
 from vlp.metrics import java
 from vlp.metrics.captions import score_captions
@@ -120,7 +120,7 @@ def _optional_scores(
             total, by_image = metric(predictions, references)
             yield {name: total}, name, by_image
     if options.clipscore:
-        from vlp.pretrained.clipscore import clip_scores
+        from vlp.tasks.captioning.clipscore import clip_scores
 
         files = agreement.image_paths(images, predictions, options.clipscore)
         for name, by_image in clip_scores(predictions, references, files).items():

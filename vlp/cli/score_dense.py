@@ -10,7 +10,7 @@ from typing import get_args
 from vlp.cli.parser import print_table
 from vlp.data.annotations.events import read_events
 from vlp.data.annotations.source import report_skipped
-from vlp.data.samples import Event, Split
+from vlp.data.records import Event, Split
 from vlp.errors import UserError, some
 from vlp.metrics import java
 from vlp.metrics.dense import score_dense

@@ -12,10 +12,10 @@ import jsonargparse
 import yaml
 
 from vlp.cli.parser import Parser
-from vlp.data.redact import without_credentials
+from vlp.data.shards.redact import without_credentials
 from vlp.errors import UserError
 from vlp.pretrained.store import locate, read_blueprint
-from vlp.recipes.recipe import RecipeConfig
+from vlp.train.setup import RecipeConfig
 from vlp.train.run import begun_run
 
 Config = TypeVar("Config", bound=RecipeConfig)
@@ -109,9 +109,9 @@ def _preset_layers(recipe: str, chosen: Layer) -> list[Layer]:
 
 def _starting_settings(init: str, preset: str | None) -> tuple[Layer, str]:
     """Return the model's settings for `--init`, and the preset, which by default is that model's own."""
-    blueprint, its_preset = read_blueprint(locate(init))
+    spec, its_preset = read_blueprint(locate(init))
     preset = preset or its_preset
-    inherited = {name: value for name, value in asdict(blueprint.config).items() if name not in _TRAINING_SWITCHES}
+    inherited = {name: value for name, value in asdict(spec.config).items() if name not in _TRAINING_SWITCHES}
     switches = {
         name: value for name, value in _named("models", preset, "--preset").items() if name in _TRAINING_SWITCHES
     }

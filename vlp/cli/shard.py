@@ -15,8 +15,8 @@ from vlp.cli.parser import Parser, positive
 from vlp.data.annotations import read_captions
 from vlp.data.files import IMAGE_SUFFIXES, Folder, Found
 from vlp.data.rules import DEFAULT_HOLD_OUT, MAX_HOLD_OUT
-from vlp.data.samples import Captioned, Split
-from vlp.data.shard_writer import Encoded, claim_shard_folder, to_jpeg, write_shards
+from vlp.data.records import Captioned, Split
+from vlp.data.shards.writer import Encoded, claim_shard_folder, to_jpeg, write_shards
 from vlp.errors import BadSample, UserError
 from vlp.settings import within
 from vlp.system import in_parallel
@@ -95,7 +95,7 @@ def _as_in_finetuning(
     """Divide the samples as finetuning does. Those with no caption stay in their split, to be named."""
     # These import torch, for which `--help` and a mistyped flag should not wait.
     from vlp.data.entries import Entry
-    from vlp.data.source import Sample
+    from vlp.data.sample import Sample
     from vlp.data.splits import divided
 
     paths = {file: path for file, path in found.items() if isinstance(path, Path)}

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlp.data.sentences import NO_TARGET, Sentence
-from vlp.data.visual import Inputs
+from vlp.data.text.sequences import IGNORE_INDEX, TokenSequence
+from vlp.data.media.tensors import Inputs
 
 
-class Text(NamedTuple):
+class PackedText(NamedTuple):
     """Linear layers read the packed tokens, so they spend nothing on padding. Attention reads a row for each image."""
 
     tokens: Tensor  # [packed]
@@ -21,14 +21,14 @@ class Text(NamedTuple):
     bidirectional: Tensor  # [packed], 0 or 1
     rows: Tensor  # [images, length]: which packed token stands at each place
     places: Tensor  # [packed]: the other way round, into the flattened rows
-    sentence: Tensor  # [images, length]: the number in the batch of the sentence at each place, -1 for padding
-    asked: Tensor  # [targets]: the packed tokens that predict something
+    sequence_ids: Tensor  # [images, length]: the number in the batch of the sentence at each place, -1 for padding
+    target_indices: Tensor  # [targets]: the packed tokens that predict something
     targets: Tensor  # [targets], padded with NO_TARGET
     weights: Tensor  # [targets]
 
     @property
-    def sentence_of_targets(self) -> Tensor:
-        return self.sentence.flatten()[self.places[self.asked]]
+    def sequence_of_targets(self) -> Tensor:
+        return self.sequence_ids.flatten()[self.places[self.target_indices]]
 
     @property
     def image_of_tokens(self) -> Tensor:
@@ -40,17 +40,17 @@ class Text(NamedTuple):
 
     def at_targets(self, rows: Tensor) -> Tensor:
         """[images, length, ...] gives [targets, ...]."""
-        return rows.flatten(0, 1).index_select(0, self.places[self.asked])
+        return rows.flatten(0, 1).index_select(0, self.places[self.target_indices])
 
 
 class Excerpts(NamedTuple):
     """Sentences about a few frames of a clip. Each has a row, and sees those frames as a clip of their own."""
 
     frames: Tensor  # [excerpts, frames], by number among all of the batch's
-    text: Text
+    text: PackedText
 
 
-def pack(by_image: Sequence[Sequence[Sentence]]) -> Text:
+def pack(by_image: Sequence[Sequence[TokenSequence]]) -> PackedText:
     sentences = list(chain.from_iterable(by_image))
     lengths = np.array([len(sentence.tokens) for sentence in sentences], dtype=np.int64)
     row_lengths = np.array([sum(len(sentence.tokens) for sentence in row) for row in by_image])
@@ -59,22 +59,22 @@ def pack(by_image: Sequence[Sequence[Sentence]]) -> Text:
     rows[filled] = np.arange(lengths.sum())
     sentence[filled] = np.repeat(np.arange(len(sentences)), lengths)
     targets = np.array([target for sentence in sentences for target in sentence.targets], dtype=np.int64)
-    asked = np.flatnonzero(targets != NO_TARGET)
+    asked = np.flatnonzero(targets != IGNORE_INDEX)
     weights = np.array([weight for one in sentences for weight in one.weights or [1] * len(one.tokens)], np.float32)
-    return Text(
+    return PackedText(
         tokens=_padded([token for sentence in sentences for token in sentence.tokens]),
         positions=_padded([position for length in lengths.tolist() for position in range(length)]),
         bidirectional=_padded(np.repeat([sentence.bidirectional for sentence in sentences], lengths)),
         rows=torch.from_numpy(rows),
         places=_padded(np.flatnonzero(filled)),
-        sentence=torch.from_numpy(sentence),
-        asked=_padded(asked),
-        targets=_padded(targets[asked], NO_TARGET),
+        sequence_ids=torch.from_numpy(sentence),
+        target_indices=_padded(asked),
+        targets=_padded(targets[asked], IGNORE_INDEX),
         weights=_padded(weights[asked], dtype=np.float32),
     )
 
 
-def pack_excerpts(by_clip: Sequence[Sequence[Sentence]], frames: int) -> Excerpts | None:
+def pack_excerpts(by_clip: Sequence[Sequence[TokenSequence]], frames: int) -> Excerpts | None:
     """Of clips with so many `frames`, the sentences that name some."""
     chosen = [(clip, one) for clip, sentences in enumerate(by_clip) for one in sentences if one.frames]
     numbers = [[clip * frames + frame for frame in one.frames] for clip, one in chosen]
@@ -96,7 +96,7 @@ def _padded(values: Sequence[int] | np.ndarray, filler: int = 0, dtype: type = n
 @dataclass(frozen=True)
 class Batch:
     inputs: Inputs
-    text: Text
+    text: PackedText
     # For each image. An unreadable sample keeps its slot, with no key and no texts.
     keys: list[Any]
     texts: list[tuple[Any, ...]]
@@ -122,7 +122,7 @@ class Batch:
         return replace(self, inputs=inputs, text=text, excerpts=self.excerpts and map_tensors(change, self.excerpts))
 
 
-Tensors = TypeVar("Tensors", bound=Inputs | Text | Excerpts)
+Tensors = TypeVar("Tensors", bound=Inputs | PackedText | Excerpts)
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], tensors: Tensors) -> Tensors:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from vlp.data.media import Chunks, Deferred, Segment, VideoFile
+from vlp.data.media.sources import Chunks, Deferred, Segment, VideoFile
 
 _SMALL = (
     MethodType,

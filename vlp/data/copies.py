@@ -12,8 +12,8 @@ from typing import TypeVar
 from vlp.data.entries import Entry
 from vlp.data.files import coco_number
 from vlp.data.fingerprints import file_fingerprint, media_fingerprint, start_fingerprints
-from vlp.data.shard import Location
-from vlp.data.shard_list import Counted
+from vlp.data.shards.reader import Location
+from vlp.data.shards.listing import Counted
 
 T = TypeVar("T")
 

@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vlp.data.features import Features, RegionTable, with_flow
+from vlp.data.media.features import Features, RegionTable, with_flow
 from vlp.data.files import FEATURE_SUFFIXES, Folder, Found, coco_number, holds_any, suffixes_under, without_stand_ins
-from vlp.data.media import Deferred, Media, by_suffix, present, unreadable
+from vlp.data.media.sources import Deferred, Media, by_suffix, present, unreadable
 from vlp.data.rules import CURRENT_RULES, FIRST_RULES
-from vlp.data.samples import Split
-from vlp.data.shard import Shard
-from vlp.data.shard_list import list_shards
-from vlp.data.source import Sample
+from vlp.data.records import Split
+from vlp.data.shards.reader import Shard
+from vlp.data.shards.listing import list_shards
+from vlp.data.sample import Sample
 from vlp.errors import BadSample, UserError
 from vlp.system import allow_many_open_files
 

@@ -8,10 +8,10 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from vlp.data.features import Features
-from vlp.data.media import Media, Segment, VideoFile, present
-from vlp.data.remote import Remote
-from vlp.data.tar import members
+from vlp.data.media.features import Features
+from vlp.data.media.sources import Media, Segment, VideoFile, present
+from vlp.data.shards.remote import Remote
+from vlp.data.shards.tar import members
 from vlp.errors import BadSample
 
 T = TypeVar("T")

@@ -14,14 +14,14 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from vlp.data.batch import Batch, pack, pack_excerpts
-from vlp.data.order import Purpose, Schedule, generator
-from vlp.data.sentences import NO_TARGET, Sentence
-from vlp.data.source import Framed, ListSource, Source
-from vlp.data.viewer import Viewer
-from vlp.data.visual import Inputs, Pixels, join
+from vlp.data.sampler import Purpose, Schedule, generator
+from vlp.data.text.sequences import IGNORE_INDEX, TokenSequence
+from vlp.data.sample import Framed, ListSource, Source
+from vlp.data.media.processor import ImageProcessor
+from vlp.data.media.tensors import Inputs, Pixels, join
 from vlp.errors import BadSample, UserError
 
-Writer = Callable[[Sequence[Any], np.random.Generator], list[Sentence]]
+TextProcessor = Callable[[Sequence[Any], np.random.Generator], list[TokenSequence]]
 
 
 class Share(NamedTuple):
@@ -44,14 +44,14 @@ class _Item(NamedTuple):
     key: Any
     texts: tuple[Any, ...]
     inputs: Inputs
-    sentences: list[Sentence]
+    sentences: list[TokenSequence]
 
 
 @dataclass
 class Loader(Dataset):
     source: Source
-    viewer: Viewer
-    writer: Writer
+    image_processor: ImageProcessor
+    writer: TextProcessor
     unknown_token: int
     batch_size: int
     share: Share
@@ -112,7 +112,7 @@ class Loader(Dataset):
             except BadSample as fault:
                 faults.append(str(fault))
         # An empty slot borrows a neighbour's picture to keep the batch's shape. With no sentence it carries no loss.
-        filler = _Item(None, (), next((item.inputs for item in items if item), None) or self.viewer.blank(), [])
+        filler = _Item(None, (), next((item.inputs for item in items if item), None) or self.image_processor.blank(), [])
         filled = [item or filler for item in items]
         inputs = join([item.inputs for item in filled])
         if drop and isinstance(inputs, Pixels):
@@ -122,7 +122,7 @@ class Loader(Dataset):
         return Batch(
             inputs=inputs,
             text=pack([[one for one in item.sentences if not one.frames] for item in filled]),
-            excerpts=pack_excerpts([item.sentences for item in filled], self.viewer.frames),
+            excerpts=pack_excerpts([item.sentences for item in filled], self.image_processor.frames),
             keys=[item.key for item in filled],
             texts=[item.texts for item in filled],
             seeds=[int(random.integers(2**63)) for random in randoms],
@@ -130,7 +130,7 @@ class Loader(Dataset):
             faults=faults,
             pairs=len(sentences),
             tokens=sum(len(one.tokens) for one in sentences),
-            targets=sum(len(one.targets) - one.targets.count(NO_TARGET) for one in sentences),
+            targets=sum(len(one.targets) - one.targets.count(IGNORE_INDEX) for one in sentences),
             unknown_tokens=sum(one.tokens.count(self.unknown_token) for one in sentences),
             truncated_tokens=sum(sentence.truncated_tokens for sentence in sentences),
         )
@@ -139,7 +139,7 @@ class Loader(Dataset):
         sample = self.source.read(epoch, place)
         try:
             sentences = self.writer(sample.texts, random)
-            inputs = self.viewer(sample.media, random if self.augment else None)
+            inputs = self.image_processor(sample.media, random if self.augment else None)
         except BadSample as fault:
             raise BadSample(f"{sample.key}: {fault}") from None
         return _Item(sample.key, sample.texts, inputs, sentences)

@@ -10,10 +10,10 @@ from vlp.data.annotations.source import report_skipped
 from vlp.data.annotations.video_entities import GroundedSegment, read_video_entities
 from vlp.data.entries import Entry, located
 from vlp.data.files import VIDEO_SUFFIXES
-from vlp.data.media import Clip, Segment, size_of, unreadable
+from vlp.data.media.sources import Clip, Segment, size_of, unreadable
 from vlp.data.rules import CURRENT_RULES, FIRST_RULES
-from vlp.data.samples import Grounded, Story
-from vlp.data.source import Sample
+from vlp.data.records import Grounded, VideoEvents
+from vlp.data.sample import Sample
 from vlp.errors import BadSample, UserError
 from vlp.system import in_parallel
 
@@ -31,7 +31,7 @@ def story_entries(annotations: Path, root: Path | None, rules: int = CURRENT_RUL
         media = entry.sample.media
         if not (duration := media.duration if isinstance(media, Clip) else annotated[name][0].duration):
             raise UserError(f"{annotations}: {name} has no duration, which stored features need")
-        stories[name] = tuple(Story(duration, annotation.events) for annotation in annotated[name])
+        stories[name] = tuple(VideoEvents(duration, annotation.events) for annotation in annotated[name])
     entries = [
         Entry(Sample(name, videos[name].sample.media, texts), annotated[name][0].split, videos[name].path)
         for name, texts in fitted(stories, annotations).items()
@@ -48,7 +48,7 @@ def _is_for_testing(annotations: list[Annotated]) -> bool:
 
 def _without_video(name: str, annotations: list[Annotated], root: Path) -> Entry:
     """Return the entry of a test video that cannot be read, since an evaluation server wants a line for every video."""
-    stories = tuple(Story(annotation.duration or 1.0, annotation.events) for annotation in annotations)
+    stories = tuple(VideoEvents(annotation.duration or 1.0, annotation.events) for annotation in annotations)
     media = unreadable(f"it is missing or unreadable in {root}")
     return Entry(Sample(name, media, stories), annotations[0].split, None)
 

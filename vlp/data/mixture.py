@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from vlp.data.source import Sample, Source
+from vlp.data.sample import Sample, Source
 
 
 class Mixture:

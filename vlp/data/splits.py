@@ -13,8 +13,8 @@ from vlp.data.copies import copied_images
 from vlp.data.entries import Entry
 from vlp.data.fingerprints import collection_fingerprint
 from vlp.data.rules import CURRENT_RULES, FIRST_RULES
-from vlp.data.samples import Split
-from vlp.data.source import Sample
+from vlp.data.records import Split
+from vlp.data.sample import Sample
 from vlp.errors import UserError, some
 
 log = logging.getLogger(__name__)

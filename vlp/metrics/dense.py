@@ -13,7 +13,7 @@ from vlp.metrics.ptb import tokenize
 from vlp.metrics.rouge import rouge_l
 
 if TYPE_CHECKING:
-    from vlp.data.samples import Event
+    from vlp.data.records import Event
 
 THRESHOLDS = (0.3, 0.5, 0.7, 0.9)
 _NONSENSE = "qzxjvkwq"  # the reference of an event that matches none

@@ -11,38 +11,38 @@ from torch import nn
 from torch.nn.functional import interpolate
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from vlp.data.features import Widths
+from vlp.data.media.features import FeatureWidths
 from vlp.data.shapes import WORDS
-from vlp.data.tokenizer import Tokenizer
+from vlp.data.text.tokenizer import Tokenizer
 from vlp.errors import UserError, some
 from vlp.models import backbones
-from vlp.models.bert import Weights, load_bert
+from vlp.models.convert.bert import Weights, load_bert
 from vlp.models.classic import decoder_named
-from vlp.models.config import Blueprint, ModelConfig, StackShape
+from vlp.models.config import ModelSpec, ModelConfig, StackShape
 from vlp.models.network import Network
-from vlp.models.unified import Unified
+from vlp.models.unified import UnifiedModel
 
 log = logging.getLogger(__name__)
 
 _GIVEN_BY_WEIGHTS = ("tower", "tower_options", "bert", "width", "depth", "heads", "decoder", "encoder", "decoder_width")
 
 
-def new_network(config: ModelConfig, stored: Widths | None = None) -> tuple[Network, Tokenizer]:
+def new_network(config: ModelConfig, stored: FeatureWidths | None = None) -> tuple[Network, Tokenizer]:
     """With the widths of `stored` features it takes those, and has no tower."""
     stack, tokenizer, weights = load_bert(config.bert) if config.bert else _from_scratch(config)
     if config.decoder and (width := config.decoder_width):
         stack = replace(stack, width=width, inner_width=4 * width, heads=math.gcd(width, 8))
     backbone = None if stored else backbones.create(config, bool(config.tower_pretrained))
     tower = backbones.measure(backbone, config) if backbone else None
-    total, flow, has_boxes = stored or Widths(tower.width if tower else 0)
-    network = _network(Blueprint(config, stack, tower, total, flow_width=flow, trained_on_boxes=has_boxes), backbone)
+    total, flow, has_boxes = stored or FeatureWidths(tower.width if tower else 0)
+    network = _network(ModelSpec(config, stack, tower, total, flow_width=flow, trained_on_boxes=has_boxes), backbone)
     network.start_from(weights)
     return network, tokenizer
 
 
-def stored_network(blueprint: Blueprint, weights: Weights, name: str) -> Network:
+def stored_network(spec: ModelSpec, weights: Weights, name: str) -> Network:
     with _no_storage():
-        network = _network(blueprint, backbones.create(blueprint.config, pretrained=False) if blueprint.tower else None)
+        network = _network(spec, backbones.create(spec.config, pretrained=False) if spec.tower else None)
     expected = {key: value.shape for key, value in network.state_dict().items()}
     if unused := weights.keys() - expected.keys():
         raise UserError(f"{name} has weights that the model does not use: {some(sorted(unused))}")
@@ -52,14 +52,14 @@ def stored_network(blueprint: Blueprint, weights: Weights, name: str) -> Network
     return network
 
 
-def adapted(source: Network, config: ModelConfig, stored: Widths | None = None) -> Network:
+def adapted(source: Network, config: ModelConfig, stored: FeatureWidths | None = None) -> Network:
     """The same weights at another image size, pooling or number of frames, or on stored features."""
-    old = source.blueprint
+    old = source.spec
     for name in _GIVEN_BY_WEIGHTS:
         if getattr(config, name) != getattr(old.config, name):
             raise UserError(f"--model.{name} cannot differ from the starting model's {getattr(old.config, name)!r}")
-    total, flow, has_boxes = stored or Widths(old.visual_width)
-    blueprint = replace(old, config=config, tower=None, visual_width=total, flow_width=flow, trained_on_boxes=has_boxes)
+    total, flow, has_boxes = stored or FeatureWidths(old.visual_width)
+    spec = replace(old, config=config, tower=None, visual_width=total, flow_width=flow, trained_on_boxes=has_boxes)
     backbone = None
     if not stored:
         if not (source.tower and old.tower):
@@ -68,8 +68,8 @@ def adapted(source: Network, config: ModelConfig, stored: Widths | None = None) 
         measured = backbones.measure(backbone, config)
         resize_to = old.resize_to and old.resize_to * config.image_size // old.config.image_size
         tower = replace(old.tower, side=measured.side, flops=measured.flops)
-        blueprint = replace(blueprint, tower=tower, resize_to=resize_to)
-    network = _network(blueprint, backbone)
+        spec = replace(spec, tower=tower, resize_to=resize_to)
+    network = _network(spec, backbone)
     weights = {key: value for key, value in source.state_dict().items() if not key.startswith("tower.")}
     if (times := weights.get("projector.times")) is not None:
         weights["projector.times"] = interpolate(times.T[None], config.frames, mode="linear")[0].T
@@ -95,12 +95,12 @@ def _from_scratch(config: ModelConfig) -> tuple[StackShape, Tokenizer, Weights]:
     )
 
 
-def _network(blueprint: Blueprint, backbone: nn.Module | None) -> Network:
-    max_tokens = blueprint.config.max_tokens or blueprint.stack.positions - 1
-    if max_tokens >= blueprint.stack.positions:
+def _network(spec: ModelSpec, backbone: nn.Module | None) -> Network:
+    max_tokens = spec.config.max_tokens or spec.stack.positions - 1
+    if max_tokens >= spec.stack.positions:
         raise UserError(f"--model.max_tokens must be under {blueprint.stack.positions}, the stack's positions")
-    blueprint = replace(blueprint, config=replace(blueprint.config, max_tokens=max_tokens))
-    return (decoder_named(name) if (name := blueprint.config.decoder) else Unified)(blueprint, backbone)
+    spec = replace(spec, config=replace(spec.config, max_tokens=max_tokens))
+    return (decoder_named(name) if (name := spec.config.decoder) else UnifiedModel)(spec, backbone)
 
 
 @contextmanager

@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from vlp.data.batch import Text
-from vlp.data.visual import Inputs, Visual
+from vlp.data.batch import PackedText
+from vlp.data.media.tensors import Inputs, VisualFeatures
 
 
 class State(Protocol):
@@ -28,18 +28,18 @@ class Policy(NamedTuple):
 
 class Captioner(nn.Module, ABC):
     @abstractmethod
-    def see(self, inputs: Inputs) -> Visual: ...
+    def see(self, inputs: Inputs) -> VisualFeatures: ...
 
     @abstractmethod
-    def forward(self, visual: Visual, text: Text, smoothing: float = 0.0, policy: Policy | None = None) -> Tensor:
+    def forward(self, visual: VisualFeatures, text: PackedText, smoothing: float = 0.0, policy: Policy | None = None) -> Tensor:
         """Return the fp32 cross-entropy of each of `text.targets`, under `policy` if there is one."""
 
-    def loss(self, visual: Visual, text: Text, smoothing: float = 0.0) -> Tensor:
+    def loss(self, visual: VisualFeatures, text: PackedText, smoothing: float = 0.0) -> Tensor:
         """The sum that learning these sentences minimises. A model may add penalties of its own."""
         return (self(visual, text, smoothing) * text.weights).sum()
 
     @abstractmethod
-    def start(self, visual: Visual, beams: int) -> State:
+    def start(self, visual: VisualFeatures, beams: int) -> State:
         """Get ready to read `beams` sentences an image, a word at a time."""
 
     @abstractmethod

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from vlp.data.marks import Marks
+from vlp.tasks.locations.tokens import LocationTokens
 from vlp.settings import at_least, within
 
 BUILT_IN_TOWER = "vlp_tiny"
@@ -89,7 +89,7 @@ class TowerShape:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     """All that it takes to build the network again with no download."""
 
     config: ModelConfig
@@ -99,7 +99,7 @@ class Blueprint:
     limited_words: int = 0  # how many words the head can write; 0 is all
     answers: int = 0  # the classes of the answer head
     embeds: bool = False  # whether it has a joint embedding of images and texts
-    marks: Marks | None = None  # its tokens for times or places
+    marks: LocationTokens | None = None  # its tokens for times or places
     topics: int = 0  # that it predicts for the interpretive loss
     flow_width: int = 0  # how many of the stored features' last columns are a second stream
     trained_on_boxes: bool = False  # whether its stored features are known to have come with boxes

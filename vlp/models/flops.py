@@ -1,20 +1,20 @@
 """The arithmetic of a training step, for the log. Recomputed activations and padding are not counted."""
 
 from vlp.data.batch import Batch
-from vlp.data.visual import Pixels
+from vlp.data.media.tensors import Pixels
 from vlp.models.network import Network
 
 
 def training_flops(network: Network, batch: Batch) -> float:
     """The backward pass costs two forward passes."""
-    blueprint, images = network.blueprint, len(batch.keys)
+    spec, images = network.spec, len(batch.keys)
     tower, parts = _tower_flops_and_parts(network, batch)
     rows = images
     if batch.excerpts:  # a window is read as one part a frame, and each excerpt as a clip
-        window, rows = blueprint.config.window, images + len(batch.excerpts.frames)
+        window, rows = spec.config.window, images + len(batch.excerpts.frames)
         parts = (images * window + batch.excerpts.frames.numel() * parts // window) // rows
-    width, classes = blueprint.stack.width, blueprint.answers or blueprint.limited_words or blueprint.stack.vocabulary
-    head = batch.targets * 2 * width * (classes + width * (not blueprint.git))
+    width, classes = spec.stack.width, spec.answers or spec.limited_words or spec.stack.vocabulary
+    head = batch.targets * 2 * width * (classes + width * (not spec.git))
     return images * tower + 3 * (network.flops(rows, parts, batch.tokens, batch.pairs) + head)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from vlp.models.packed import PACKED, chosen_rows
+from vlp.kernels.packed import PACKED, chosen_rows
 
 _MKL_IS_SLOW = (
     torch.backends.mkl.is_available()

@@ -7,7 +7,7 @@ sentence, and those up to itself otherwise. That is the only difference between 
 import torch
 from torch import Tensor
 
-from vlp.data.batch import Text
+from vlp.data.batch import PackedText
 
 
 def image_mask(valid: Tensor | None) -> Tensor | None:
@@ -15,10 +15,10 @@ def image_mask(valid: Tensor | None) -> Tensor | None:
     return None if valid is None else valid[:, None, None, :]
 
 
-def text_mask(text: Text, parts: int, valid: Tensor | None) -> Tensor:
+def text_mask(text: PackedText, parts: int, valid: Tensor | None) -> Tensor:
     """[images, 1, length, parts + length]"""
     place = torch.arange(text.rows.shape[1], device=text.rows.device)
-    same_sentence = text.sentence[:, :, None] == text.sentence[:, None, :]
+    same_sentence = text.sequence_ids[:, :, None] == text.sequence_ids[:, None, :]
     looks_ahead = text.bidirectional[text.rows].bool()[:, :, None]
     return after_image(same_sentence & (looks_ahead | (place[None, :] <= place[:, None])), parts, valid)
 

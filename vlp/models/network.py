@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vlp.data.visual import Inputs, Pixels, Visual
+from vlp.data.media.tensors import Inputs, Pixels, VisualFeatures
 from vlp.models.captioner import Captioner
-from vlp.models.config import Blueprint
-from vlp.models.head import WordHead
+from vlp.models.config import ModelSpec
+from vlp.models.lm_head import WordHead
 from vlp.models.linear import Linear
-from vlp.models.tower import Tower
+from vlp.models.vision_encoder import VisionEncoder
 
 
 class Network(Captioner):
@@ -21,26 +21,26 @@ class Network(Captioner):
 
     projector: Any  # it has a buffer `centre`, which it takes from all features
 
-    def __init__(self, blueprint: Blueprint, backbone: nn.Module | None) -> None:
+    def __init__(self, spec: ModelSpec, backbone: nn.Module | None) -> None:
         super().__init__()
-        self.blueprint = blueprint
-        self.head = WordHead(blueprint)
-        self.topic_head = _topic_head(blueprint)
-        self.tower = Tower(backbone, blueprint.tower, blueprint.config) if backbone and blueprint.tower else None
+        self.spec = spec
+        self.head = WordHead(spec)
+        self.topic_head = _topic_head(spec)
+        self.tower = VisionEncoder(backbone, spec.tower, spec.config) if backbone and spec.tower else None
 
     @abstractmethod
     def start_from(self, bert: dict[str, Tensor]) -> None:
         """Take what fits of BERT's weights."""
 
     @abstractmethod
-    def pooled(self, visual: Visual) -> Tensor:
+    def pooled(self, visual: VisualFeatures) -> Tensor:
         """[images, width]: the whole of each, as the trained part of the network has it."""
 
     @abstractmethod
     def flops(self, images: int, parts: int, tokens: int, sentences: int) -> float:
         """Of a forward pass, from the tower's output to the head's input."""
 
-    def see(self, inputs: Inputs) -> Visual:
+    def see(self, inputs: Inputs) -> VisualFeatures:
         if isinstance(inputs, Pixels):
             assert self.tower is not None
             return self.tower(inputs)
@@ -49,13 +49,13 @@ class Network(Captioner):
     def limit_words(self, words: Iterable[int] | None) -> None:
         """Write only these tokens from now on, or with None any."""
         self.head.words = None if words is None else torch.tensor(sorted(words))
-        self.blueprint = replace(self.blueprint, limited_words=0 if self.head.words is None else len(self.head.words))
+        self.spec = replace(self.spec, limited_words=0 if self.head.words is None else len(self.head.words))
 
     def new_topic_head(self, topics: int) -> None:
-        self.blueprint = replace(self.blueprint, topics=topics)
-        self.topic_head = _topic_head(self.blueprint)
+        self.spec = replace(self.spec, topics=topics)
+        self.topic_head = _topic_head(self.spec)
 
-    def topics(self, visual: Visual) -> Tensor:
+    def topics(self, visual: VisualFeatures) -> Tensor:
         """fp32 [images, topics], from 0 to 1."""
         assert self.topic_head is not None
         return self.topic_head(self.pooled(visual)).float().sigmoid()
@@ -71,6 +71,6 @@ class Network(Captioner):
             block.compile(backend=backend)
 
 
-def _topic_head(blueprint: Blueprint) -> nn.Module | None:
-    width = blueprint.stack.width
-    return nn.Sequential(Linear(width, width), nn.GELU(), Linear(width, blueprint.topics)) if blueprint.topics else None
+def _topic_head(spec: ModelSpec) -> nn.Module | None:
+    width = spec.stack.width
+    return nn.Sequential(Linear(width, width), nn.GELU(), Linear(width, spec.topics)) if spec.topics else None

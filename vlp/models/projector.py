@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from vlp.data.visual import Visual
-from vlp.models.config import Blueprint
-from vlp.models.dropout import Dropout
+from vlp.data.media.tensors import VisualFeatures
+from vlp.models.config import ModelSpec
+from vlp.kernels.dropout import Dropout
 from vlp.models.linear import Linear
 
 _OCTAVES = 4
@@ -17,21 +17,21 @@ BOX_WAVES = 4 * 2 * _OCTAVES  # a sine and a cosine of each edge
 class Projector(nn.Module):
     centre: Tensor
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        width = blueprint.stack.width
+        width = spec.stack.width
         # Half of a CLIP feature is the same in every picture, which drowns the rest until it is taken out.
-        self.register_buffer("centre", torch.zeros(blueprint.visual_width))
-        self.features = Linear(blueprint.visual_width, width)
+        self.register_buffer("centre", torch.zeros(spec.visual_width))
+        self.features = Linear(spec.visual_width, width)
         # A CNN's grid and a detector's regions do not say where they are.
         self.boxes = Linear(BOX_WAVES, width, bias=False)
-        frames = blueprint.config.frames
-        self.times = nn.Parameter(torch.zeros(frames, blueprint.visual_width)) if frames > 1 else None
+        frames = spec.config.frames
+        self.times = nn.Parameter(torch.zeros(frames, spec.visual_width)) if frames > 1 else None
         self.norm = nn.LayerNorm(width)
-        self.summary = nn.Parameter(torch.zeros(width, blueprint.visual_width))
-        self.dropout = Dropout(blueprint.config.dropout)
+        self.summary = nn.Parameter(torch.zeros(width, spec.visual_width))
+        self.dropout = Dropout(spec.config.dropout)
 
-    def forward(self, visual: Visual) -> tuple[Tensor, Tensor]:
+    def forward(self, visual: VisualFeatures) -> tuple[Tensor, Tensor]:
         """The parts, [batch, parts, width], and a summary to add to every word, [batch, width].
 
         A class token is the best of CLIP's features, but as one key among fifty a short run never learns to attend to
@@ -52,7 +52,7 @@ def mean_of(features: Tensor, chosen: Tensor) -> Tensor:
     return (shares / shares.sum(dim=2, keepdim=True).clamp(min=1) @ features)[:, 0]
 
 
-def gist(visual: Visual) -> Tensor:
+def gist(visual: VisualFeatures) -> Tensor:
     """[batch, width]: the mean of the parts that stand for a whole picture, or with none of all."""
     whole = visual.whole
     return mean_of(visual.features, torch.where(whole.any(dim=1, keepdim=True), whole, visual.shown))

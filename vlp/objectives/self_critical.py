@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from vlp.data.batch import Batch, map_tensors, pack
-from vlp.data.sentences import left_to_right
-from vlp.data.tokenizer import Tokenizer
+from vlp.data.text.sequences import causal_sequence
+from vlp.data.text.tokenizer import Tokenizer
 from vlp.metrics.cider import CiderReward
 from vlp.models.captioner import Captioner, Policy
 from vlp.objectives.objective import Objective
-from vlp.search import Decoding, Hypothesis, Vocabulary, search
+from vlp.generation import Decoding, Hypothesis, Vocabulary, search
 
 TEMPERATURE = 0.7  # after label smoothing, plain samples are mostly gibberish, whose rewards say little
 
@@ -58,10 +58,10 @@ class SelfCritical(Objective):
         others = (rewards.sum(dim=1, keepdim=True) - rewards) / (self._samples - 1)
         advantages = torch.cat([(rewards - others).flatten(), rewards.new_zeros(1)])  # padding is sentence -1
         start, end, _ = self._vocabulary
-        sentences = [[left_to_right(start, one.tokens + [end] * one.ended) for one in row] for row in drawn]
+        sentences = [[causal_sequence(start, one.tokens + [end] * one.ended) for one in row] for row in drawn]
         text = map_tensors(lambda tensor: tensor.to(device), pack(sentences))
         losses = self.network(visual, text, policy=self._policy)
-        return {"loss": (losses * advantages[text.sentence_of_targets]).sum(), "reward": rewards.sum()}
+        return {"loss": (losses * advantages[text.sequence_of_targets]).sum(), "reward": rewards.sum()}
 
     def _rewards(self, drawn: list[list[Hypothesis]], references: list[tuple[str, ...]]) -> Tensor:
         if not drawn:

@@ -1,9 +1,9 @@
 """A model as users hold it: loading, saving, captioning and answering."""
 
-from vlp.pretrained.answering import Answer
-from vlp.pretrained.captioning import Caption
-from vlp.pretrained.events import paragraph
-from vlp.pretrained.grounding import Region
+from vlp.tasks.vqa.inference import Answer
+from vlp.tasks.captioning.inference import Caption
+from vlp.tasks.events.inference import paragraph
+from vlp.tasks.grounding.inference import Region
 from vlp.pretrained.model import Model
 from vlp.pretrained.store import load
 

@@ -13,26 +13,26 @@ from typing import Any, TypeVar
 import torch
 
 from vlp.data.batch import map_tensors
-from vlp.data.features import Features
-from vlp.data.marks import Marks
-from vlp.data.media import Media
-from vlp.data.samples import Event
-from vlp.data.sentences import USUAL_ANSWER_LENGTH, QuestionWriter, longest_prompt
-from vlp.data.tokenizer import Tokenizer
-from vlp.data.viewer import Viewer
-from vlp.data.visual import Inputs, Visual
+from vlp.data.media.features import Features
+from vlp.tasks.locations.tokens import LocationTokens
+from vlp.data.media.sources import Media
+from vlp.data.records import Event
+from vlp.data.text.sequences import USUAL_ANSWER_LENGTH, QuestionProcessor, longest_prompt
+from vlp.data.text.tokenizer import Tokenizer
+from vlp.data.media.processor import ImageProcessor
+from vlp.data.media.tensors import Inputs, VisualFeatures
 from vlp.errors import BadSample, UserError
 from vlp.models.network import Network
-from vlp.models.unified import Unified
-from vlp.pretrained.answering import Answer, answer_batch
-from vlp.pretrained.batching import in_batches
-from vlp.pretrained.captioning import Caption, Describer
-from vlp.pretrained.events import Narrator, Video
-from vlp.pretrained.explaining import Explanation, Method, explain
-from vlp.pretrained.grounding import Canvas, Grounder, Region
-from vlp.pretrained.retrieval import Found, search_folder
-from vlp.search import Constraints, Decoding, Hypothesis, Vocabulary, search
-from vlp.search.marking import USUAL_PHRASE_LENGTH, Scripts
+from vlp.models.unified import UnifiedModel
+from vlp.tasks.vqa.inference import Answer, answer_batch
+from vlp.tasks.batching import in_batches
+from vlp.tasks.captioning.inference import Caption, CaptionGenerator
+from vlp.tasks.events.inference import EventGenerator, Video
+from vlp.tasks.saliency.inference import Explanation, Method, explain
+from vlp.tasks.grounding.inference import Canvas, Grounder, Region
+from vlp.tasks.retrieval.inference import Found, search_folder
+from vlp.generation import Constraints, Decoding, Hypothesis, Vocabulary, search
+from vlp.tasks.locations.decoding import USUAL_PHRASE_LENGTH, Scripts
 
 Result = TypeVar("Result")
 
@@ -51,9 +51,9 @@ class Model:
     max_phrase_length: int = USUAL_PHRASE_LENGTH  # in tokens, of what it calls a box
 
     @property
-    def unified(self) -> Unified:
+    def unified(self) -> UnifiedModel:
         """For what only that can do."""
-        if not isinstance(self.network, Unified):
+        if not isinstance(self.network, UnifiedModel):
             raise UserError(
                 f"{self.network.blueprint.config.decoder} only writes captions; this needs the unified model"
             )
@@ -64,44 +64,44 @@ class Model:
         return self.network.head.bias.device
 
     @property
-    def viewer(self) -> Viewer:
-        blueprint = self.network.blueprint
-        feature_width = None if blueprint.tower else blueprint.visual_width
-        return Viewer(
-            blueprint.config.image_size,
-            blueprint.config.frames,
-            blueprint.resize_to,
+    def image_processor(self) -> ImageProcessor:
+        spec = self.network.spec
+        feature_width = None if spec.tower else spec.visual_width
+        return ImageProcessor(
+            spec.config.image_size,
+            spec.config.frames,
+            spec.resize_to,
             feature_width,
-            blueprint.trained_on_boxes,
-            blueprint.relates_boxes,
+            spec.trained_on_boxes,
+            spec.relates_boxes,
         )
 
     @property
     def vocabulary(self) -> Vocabulary:
-        specials, size = self.tokenizer.specials, self.network.blueprint.tokens
+        specials, size = self.tokenizer.specials, self.network.spec.tokens
         return Vocabulary(specials.start, specials.end, self.tokenizer.unwritable(size))
 
     @property
     def max_tokens(self) -> int:
         """The most tokens of a text that this model learns from or embeds."""
-        return self.network.blueprint.config.max_tokens or self.positions - 1
+        return self.network.spec.config.max_tokens or self.positions - 1
 
     @property
     def positions(self) -> int:
         """How many tokens the model can read in one sequence."""
-        return self.network.blueprint.stack.positions
+        return self.network.spec.stack.positions
 
     @property
-    def question_writer(self) -> QuestionWriter:
+    def question_writer(self) -> QuestionProcessor:
         if self.answers:
-            return QuestionWriter(self.tokenizer, self.max_tokens, written=False)
+            return QuestionProcessor(self.tokenizer, self.max_tokens, written=False)
         max_tokens = min(self.max_tokens, longest_prompt(self.positions))
-        return QuestionWriter(self.tokenizer, max_tokens, True, self.max_answer_length, self.positions)
+        return QuestionProcessor(self.tokenizer, max_tokens, True, self.max_answer_length, self.positions)
 
     @property
     def batch_size(self) -> int:
         """Enough to keep the device busy."""
-        return max(4, (32 if self.device.type == "cpu" else 128) // self.viewer.frames)
+        return max(4, (32 if self.device.type == "cpu" else 128) // self.image_processor.frames)
 
     def caption(self, images: Media | Iterable[Media], **options: Any) -> list[Caption]:
         """One caption for each path or PIL image.
@@ -118,13 +118,13 @@ class Model:
         self, images: Iterable[Media], *, batch_size: int | None = None, **options: Any
     ) -> Iterator[tuple[Media, list[Caption] | BadSample]]:
         """Each image with its captions, or with the reason that it has none, holding one batch at a time."""
-        describe = Describer(self, **options)
+        describe = CaptionGenerator(self, **options)
         size = batch_size or max(1, self.batch_size // describe.breadth)
 
         def work(inputs: Inputs, shown: list[Media]) -> list[list[Caption]]:
             return list(map(_in_pixels, describe(inputs), shown))
 
-        return in_batches(((image, image) for image in images), self.viewer, work, size)
+        return in_batches(((image, image) for image in images), self.image_processor, work, size)
 
     def events(
         self,
@@ -137,7 +137,7 @@ class Model:
 
         Stored features need their video's `duration`.
         """
-        narrator = Narrator(self, replace(self.decoding, **search))
+        narrator = EventGenerator(self, replace(self.decoding, **search))
         return _or_raise(next(narrator.stream([Video(video, duration, segments)], 1)))
 
     def ground(self, image: Media, sentence: str) -> list[Region]:
@@ -153,7 +153,7 @@ class Model:
         """The image's regions with a phrase each; or a phrase for each of these `boxes`, at this second of a clip."""
         grounder = Grounder(self)
 
-        def find(visual: Visual) -> list[Region]:
+        def find(visual: VisualFeatures) -> list[Region]:
             canvas = Canvas.of(image)
             if boxes is None:
                 return list(map(canvas.scaled, grounder.regions(visual)[0]))
@@ -163,8 +163,8 @@ class Model:
         return self._of_one(image, find)
 
     @torch.no_grad()
-    def _of_one(self, image: Media, work: Callable[[Visual], Result]) -> Result:
-        ((_, result),) = in_batches([(image, None)], self.viewer, lambda inputs, _: [work(self.see(inputs))], 1)
+    def _of_one(self, image: Media, work: Callable[[VisualFeatures], Result]) -> Result:
+        ((_, result),) = in_batches([(image, None)], self.image_processor, lambda inputs, _: [work(self.see(inputs))], 1)
         return _or_raise(result)
 
     def explain(self, image: Media, text: str | None = None, method: Method | None = None) -> Explanation:
@@ -197,7 +197,7 @@ class Model:
         self, jobs: Iterable[tuple[Media, Sequence[str]]], batch_size: int | None = None
     ) -> Iterator[list[Answer] | BadSample]:
         """For each image with its questions, the answers, or the reason that there are none."""
-        results = in_batches(jobs, self.viewer, partial(answer_batch, self), batch_size or self.batch_size)
+        results = in_batches(jobs, self.image_processor, partial(answer_batch, self), batch_size or self.batch_size)
         return (answers for _, answers in results)
 
     def learn_answers(self, counts: Mapping[str, int]) -> None:
@@ -206,32 +206,32 @@ class Model:
             self.answers = list(counts)
             self.unified.new_answer_head([math.log(count) for count in counts.values()])
 
-    def keep_only(self, *, answers: bool = False, embedder: bool = False, marks: Marks | None = None) -> None:
+    def keep_only(self, *, answers: bool = False, embedder: bool = False, marks: LocationTokens | None = None) -> None:
         """Before training: have these heads and no other, since one that is not trained falls behind the rest."""
-        blueprint = self.network.blueprint
+        spec = self.network.spec
         if self.answers is not None and not answers:
             self.answers = None
             self.unified.new_answer_head([])
-        if embedder != blueprint.embeds:
+        if embedder != spec.embeds:
             self.unified.keep_embedder(embedder)
-        if marks != blueprint.marks:
+        if marks != spec.marks:
             self.unified.new_marks(marks)
         self.topics = []
         self.network.new_topic_head(0)
 
     def scripts(self, axes: Sequence[str], task: str, recipe: str) -> Scripts:
         """For writing marks along one of these sets of axes."""
-        marks = self.network.blueprint.marks
+        marks = self.network.spec.marks
         if not (marks and marks.axes in axes):
             raise UserError(f"this model has not learned to {task}; finetune it with `vlp finetune {recipe}`")
         return Scripts(marks, self.vocabulary, self.positions, self.max_phrase_length)
 
-    def see(self, inputs: Inputs) -> Visual:
+    def see(self, inputs: Inputs) -> VisualFeatures:
         return self.network.see(map_tensors(lambda tensor: tensor.to(self.device, non_blocking=True), inputs))
 
     def search(
         self,
-        visual: Visual,
+        visual: VisualFeatures,
         decoding: Decoding,
         prompts: list[list[list[int]]] | None = None,
         seeds: list[int] | None = None,

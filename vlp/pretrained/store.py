@@ -11,15 +11,15 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from vlp.data.marks import Marks
-from vlp.data.tokenizer import Specials, Tokenizer
+from vlp.tasks.locations.tokens import LocationTokens
+from vlp.data.text.tokenizer import SpecialTokens, Tokenizer
 from vlp.errors import UserError
-from vlp.models import packed
+from vlp.kernels import packed
 from vlp.models.build import stored_network
-from vlp.models.config import Blueprint, ModelConfig, StackShape, TowerShape
-from vlp.models.git import git_blueprint, git_tokenizer, git_weights
+from vlp.models.config import ModelSpec, ModelConfig, StackShape, TowerShape
+from vlp.models.convert.git import git_blueprint, git_tokenizer, git_weights
 from vlp.pretrained.model import Model
-from vlp.search import Decoding
+from vlp.generation import Decoding
 
 FORMAT_VERSION = 1
 WEIGHTS = "model.safetensors"
@@ -63,37 +63,37 @@ def locate(name: str | PathLike[str]) -> Path:
 
 def read_model(folder: Path) -> Model:
     """In fp32 on the CPU."""
-    blueprint, preset = read_blueprint(folder)
+    spec, preset = read_blueprint(folder)
     record = _record(folder)
     try:
         if record.get("model_type") == "git":
-            weights, tokenizer = git_weights(folder, blueprint), git_tokenizer(folder)
-            decoding = Decoding(max_length=min(_GIT_MAX_LENGTH, blueprint.stack.positions - 1))
+            weights, tokenizer = git_weights(folder, spec), git_tokenizer(folder)
+            decoding = Decoding(max_length=min(_GIT_MAX_LENGTH, spec.stack.positions - 1))
         else:
             weights = load_file(folder / WEIGHTS)
-            tokenizer = _read_tokenizer(folder / "tokenizer.json", Specials(**record["specials"]))
+            tokenizer = _read_tokenizer(folder / "tokenizer.json", SpecialTokens(**record["specials"]))
             decoding = Decoding(**record["decoding"])
     except SafetensorError as error:
         raise UserError(f"the weights in {folder} are damaged ({error}); copy them again") from None
     learned = {name: record.get(name, []) for name in _LEARNED}
     learned |= {name: record[name] for name in _LENGTHS if name in record}
-    return Model(stored_network(blueprint, weights, str(folder)), tokenizer, decoding, preset, **learned)
+    return Model(stored_network(spec, weights, str(folder)), tokenizer, decoding, preset, **learned)
 
 
-def read_blueprint(folder: Path) -> tuple[Blueprint, str]:
+def read_blueprint(folder: Path) -> tuple[ModelSpec, str]:
     """What a model is, and the preset that suits its size, without its weights."""
     record = _record(folder)
     if record.get("model_type") == "git":
-        blueprint = git_blueprint(folder)
+        spec = git_blueprint(folder)
         return (
-            blueprint,
-            "large" if blueprint.visual_width >= 1024 else "base" if blueprint.visual_width >= 512 else "tiny",
+            spec,
+            "large" if spec.visual_width >= 1024 else "base" if spec.visual_width >= 512 else "tiny",
         )
     parts = record["blueprint"]
     tower = parts["tower"]
     tower = tower and TowerShape(**tower | {name: tuple(tower[name]) for name in ("mean", "std")})
     nested = {"config": ModelConfig(**parts["config"]), "stack": StackShape(**parts["stack"]), "tower": tower}
-    return Blueprint(**parts | nested | {"marks": (marks := parts.get("marks")) and Marks(**marks)}), record["preset"]
+    return ModelSpec(**parts | nested | {"marks": (marks := parts.get("marks")) and LocationTokens(**marks)}), record["preset"]
 
 
 def model_files(model: Model) -> dict[str, bytes]:
@@ -102,7 +102,7 @@ def model_files(model: Model) -> dict[str, bytes]:
         "model_type": "vlp",
         "format_version": FORMAT_VERSION,
         "preset": model.preset,
-        "blueprint": asdict(model.network.blueprint),
+        "blueprint": asdict(model.network.spec),
         "specials": asdict(model.tokenizer.specials),
         "decoding": asdict(model.decoding),
         **{name: getattr(model, name) for name in _LEARNED + _LENGTHS},
@@ -122,7 +122,7 @@ def _record(folder: Path) -> dict[str, Any]:
     return record
 
 
-def _read_tokenizer(path: Path, specials: Specials) -> Tokenizer:
+def _read_tokenizer(path: Path, specials: SpecialTokens) -> Tokenizer:
     content = path.read_bytes()
     try:
         return Tokenizer(content.decode(), specials)

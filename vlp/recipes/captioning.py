@@ -12,25 +12,25 @@ from vlp.data.annotations import Columns, read_captions
 from vlp.data.batch import Batch
 from vlp.data.entries import Entry, located
 from vlp.data.rules import FIRST_RULES
-from vlp.data.samples import Borrowed, Styled, style_of
-from vlp.data.sentences import CaptionWriter
-from vlp.data.source import ListSource, Sample
-from vlp.data.styles import style_tokens, styled_again, with_plain_captions
-from vlp.data.unpaired import novel_words
+from vlp.data.records import Borrowed, Styled, style_of
+from vlp.data.text.sequences import CaptionProcessor
+from vlp.data.sample import ListSource, Sample
+from vlp.tasks.captioning.styles import style_tokens, styled_again, with_plain_captions
+from vlp.tasks.captioning.novel_objects import novel_words
 from vlp.errors import UserError
 from vlp.metrics.captions import score_captions
 from vlp.metrics.objects import word_f1
 from vlp.metrics.retrieval import recalls
 from vlp.objectives.self_critical import SelfCritical
 from vlp.pretrained import Model
-from vlp.pretrained.captioning import Describer
-from vlp.pretrained.retrieval import embed_images, embed_texts
-from vlp.recipes.evaluation import Marked, Outcome, Sitting
+from vlp.tasks.captioning.inference import CaptionGenerator
+from vlp.tasks.retrieval.inference import embed_images, embed_texts
+from vlp.tasks.evaluation import ScoredPrediction, EvalResult, EvalContext
 from vlp.recipes.finetune import Lesson, WritingConfig, limit_words
-from vlp.recipes.finetune_data import FinetuneData
-from vlp.recipes.recipe import word_objective
+from vlp.data.config import FinetuneData
+from vlp.train.setup import word_objective
 from vlp.recipes.topics import topic_table
-from vlp.settings import at_least, free
+from vlp.settings import at_least, may_change_on_resume
 
 
 @dataclass
@@ -45,9 +45,9 @@ class CaptionData(FinetuneData):
     """
 
     captions_per_image: int = 7
-    file_column: str | None = free(None)
-    caption_column: str | None = free(None)
-    style_column: str | None = free(None)
+    file_column: str | None = may_change_on_resume(None)
+    caption_column: str | None = may_change_on_resume(None)
+    style_column: str | None = may_change_on_resume(None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -101,7 +101,7 @@ def prepare(model: Model, train: Sequence[Sample], config: CaptioningConfig) -> 
 
 
 def lesson(model: Model, train: Sequence[Sample], config: CaptioningConfig) -> Lesson:
-    writer = CaptionWriter(model.tokenizer, model.max_tokens, config.data.captions_per_image)
+    writer = CaptionProcessor(model.tokenizer, model.max_tokens, config.data.captions_per_image)
     if config.objective == "scst":
         if any(isinstance(text, Borrowed | Styled) for sample in train for text in sample.texts):
             raise UserError(
@@ -110,7 +110,7 @@ def lesson(model: Model, train: Sequence[Sample], config: CaptioningConfig) -> L
             )
         references, length = (sample.texts for sample in train), model.decoding.max_length
         objective = SelfCritical(model.network, model.tokenizer, model.vocabulary, references, config.samples, length)
-        return Lesson(objective, writer, ListSource(train, config.seed), model.viewer)
+        return Lesson(objective, writer, ListSource(train, config.seed), model.image_processor)
     if model.styles:
         tokens = style_tokens((text for sample in train for text in sample.texts), model.tokenizer)
         writer = replace(writer, emphasis=dict.fromkeys(tokens, config.style_weight))
@@ -118,7 +118,7 @@ def lesson(model: Model, train: Sequence[Sample], config: CaptioningConfig) -> L
             train = with_plain_captions(train)
     source = ListSource(train, config.seed)
     return Lesson(
-        word_objective(model, config, config.contrastive, config.label_smoothing), writer, source, model.viewer
+        word_objective(model, config, config.contrastive, config.label_smoothing), writer, source, model.image_processor
     )
 
 
@@ -130,23 +130,23 @@ class _Said(NamedTuple):
     topics: np.ndarray | None
 
 
-def examine(sitting: Sitting, samples: Sequence[Sample]) -> Outcome:
-    model = sitting.model
-    styles = [None, *(model.styles if sitting.final else ())]
-    said = sitting.predict(samples, partial(_say, model, styles))
+def evaluate(context: EvalContext, samples: Sequence[Sample]) -> EvalResult:
+    model = context.model
+    styles = [None, *(model.styles if context.final else ())]
+    said = context.predict(samples, partial(_say, model, styles))
     captions = {place: one.captions[None] for place, one in said.items()}
     references = {place: _in_style(samples[place], None) or samples[place].texts for place in said}
     references = {place: texts for place, texts in references.items() if texts}
     scored = {place: captions[place] for place in references}
     scores = score_captions(scored, references) if references else None
     per_image = {place: row["CIDEr"] for place, row in scores.per_image.items()} if scores else {}
-    marked = [Marked(place, text, references.get(place, ()), per_image.get(place)) for place, text in captions.items()]
+    marked = [ScoredPrediction(place, text, references.get(place, ()), per_image.get(place)) for place, text in captions.items()]
     # A benchmark's server rejects a file that lacks an image, so one that cannot be read gets an empty caption.
     records = [{"image_id": sample.key, "caption": captions.get(place, "")} for place, sample in enumerate(samples)]
     topics = {samples[place].key: one.topics for place, one in said.items() if one.topics is not None}
     tables = {"Topics": topic_table(model.topics, topics)} if topics else {}
     if not scores:
-        return Outcome(marked, records, {}, tables=tables)
+        return EvalResult(marked, records, {}, tables=tables)
     figures = scores.overall | word_f1(scored, references, model.novel_words)
     if embeddings := [pair for place in references if (pair := said[place].embeddings)]:
         images, texts = zip(*embeddings, strict=True)
@@ -155,17 +155,17 @@ def examine(sitting: Sitting, samples: Sequence[Sample]) -> Outcome:
         if styled := {place: texts for place in said if (texts := _in_style(samples[place], style))}:
             written = {place: said[place].captions[style] for place in styled}
             figures[f"CIDEr {style}"] = score_captions(written, styled).overall["CIDEr"]
-    return Outcome(marked, records, figures, scores.intervals() if sitting.final else {}, tables)
+    return EvalResult(marked, records, figures, scores.intervals() if context.final else {}, tables)
 
 
 def _say(model: Model, styles: list[str | None], batch: Batch) -> list[_Said]:
     visual, nothing = model.see(batch.inputs), [None] * len(batch.keys)
     in_references = {style_of(text) for texts in batch.texts for text in texts}
     styles = [style for style in styles if style is None or style in in_references]  # no other style is scored
-    by_style = [[best.text for best, *_ in Describer(model, style=style)(visual)] for style in styles]
+    by_style = [[best.text for best, *_ in CaptionGenerator(model, style=style)(visual)] for style in styles]
     captions = [dict(zip(styles, own, strict=True)) for own in zip(*by_style, strict=True)]
     topics = model.network.topics(visual).cpu().numpy() if model.topics else nothing
-    if not (model.network.blueprint.embeds and any(batch.texts)):
+    if not (model.network.spec.embeds and any(batch.texts)):
         return list(map(_Said, captions, nothing, topics))
     texts = embed_texts(model, [text for own in batch.texts for text in own])
     by_image = np.split(texts, np.cumsum([len(own) for own in batch.texts])[:-1])

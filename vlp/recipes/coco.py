@@ -7,15 +7,15 @@ from vlp.data.annotations.labels import read_labels
 from vlp.data.annotations.source import read_lines
 from vlp.data.entries import Entry, located
 from vlp.data.files import IMAGE_SUFFIXES
-from vlp.data.samples import Split
+from vlp.data.records import Split
 from vlp.data.shapes.samples import captioned_scene, shapes_splits
 from vlp.data.splits import Splits, refuse_a_wrong_folder
-from vlp.data.unpaired import with_borrowed_sentences, without_images
+from vlp.tasks.captioning.novel_objects import with_borrowed_sentences, without_images
 from vlp.errors import UserError
 from vlp.recipes import captioning
 from vlp.recipes.captioning import CaptionData, CaptioningConfig
 from vlp.recipes.finetune import Recipe
-from vlp.settings import free
+from vlp.settings import may_change_on_resume
 
 
 @dataclass
@@ -33,12 +33,12 @@ class Data(CaptionData):
         text: Plain text, a sentence a line, that shows how those words are used.
     """
 
-    images: Path | None = free(None)
-    val_images: Path | None = free(None)
-    test_images: Path | None = free(None)
-    labels: Path | None = free(None)
-    label_images: Path | None = free(None)
-    text: Path | None = free(None)
+    images: Path | None = may_change_on_resume(None)
+    val_images: Path | None = may_change_on_resume(None)
+    test_images: Path | None = may_change_on_resume(None)
+    labels: Path | None = may_change_on_resume(None)
+    label_images: Path | None = may_change_on_resume(None)
+    text: Path | None = may_change_on_resume(None)
 
     def entries(self, training: bool) -> dict[Split, list[Entry]]:
         roots = {"val": self.val_images, "test": self.test_images}
@@ -73,8 +73,8 @@ class Data(CaptionData):
 class Config(CaptioningConfig):
     """Finetune a model to caption images."""
 
-    output: Path = free(Path("runs/coco"))
+    output: Path = may_change_on_resume(Path("runs/coco"))
     data: Data = field(default_factory=Data)
 
 
-RECIPE = Recipe("Image captioning", "CIDEr", captioning.prepare, captioning.lesson, captioning.examine)
+RECIPE = Recipe("Image captioning", "CIDEr", captioning.prepare, captioning.lesson, captioning.evaluate)

@@ -10,32 +10,32 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vlp.data.features import WHERE_BOXES_GO, Features, Widths
-from vlp.data.loader import Writer
-from vlp.data.media import present
-from vlp.data.samples import Split
-from vlp.data.source import Sample, Source
+from vlp.data.media.features import WHERE_BOXES_GO, Features, FeatureWidths
+from vlp.data.loader import TextProcessor
+from vlp.data.media.sources import present
+from vlp.data.records import Split
+from vlp.data.sample import Sample, Source
 from vlp.data.splits import Splits
-from vlp.data.viewer import Viewer
+from vlp.data.media.processor import ImageProcessor
 from vlp.errors import BadSample, UserError
 from vlp.objectives.objective import Objective
 from vlp.pretrained import Model, load
 from vlp.pretrained.card import write_card
 from vlp.pretrained.store import DTYPES
-from vlp.recipes.calibration import calibrate
-from vlp.recipes.evaluation import Examiner, Outcome, Sitting
-from vlp.recipes.feature_cache import FeatureCache
-from vlp.recipes.finetune_data import FinetuneData
-from vlp.recipes.lengths import fit_lengths
-from vlp.recipes.recipe import RecipeConfig, begin, contrastive_identity, share_of, starting_model, training_loader
-from vlp.recipes.results import scores_of, write_results, write_unscored
-from vlp.recipes.summary import write_summary
+from vlp.train.calibration import calibrate
+from vlp.tasks.evaluation import Evaluator, EvalResult, EvalContext
+from vlp.data.feature_cache import FeatureCache
+from vlp.data.config import FinetuneData
+from vlp.data.text.lengths import fit_lengths
+from vlp.train.setup import RecipeConfig, begin, contrastive_identity, share_of, starting_model, training_loader
+from vlp.train.results import scores_of, write_results, write_unscored
+from vlp.train.summary import write_summary
 from vlp.settings import within
 from vlp.system import cache_folder
-from vlp.train.accelerate_engine import AccelerateEngine
+from vlp.train.engines.accelerate import AccelerateEngine
 from vlp.train.loop import Task, fit
 from vlp.train.run import open_run
-from vlp.train.world import World
+from vlp.distributed.world import World
 
 log = logging.getLogger(__name__)
 
@@ -69,9 +69,9 @@ class WritingConfig(FinetuneConfig):
 
 class Lesson(NamedTuple):
     objective: Objective
-    writer: Writer
+    writer: TextProcessor
     source: Source
-    viewer: Viewer
+    image_processor: ImageProcessor
 
 
 Fill = Callable[[Sequence[Sample]], Sequence[Sample]]  # swaps the pixels of images and clips for cached features
@@ -85,14 +85,14 @@ class Recipe:
     best_by: str
     prepare: Callable[[Model, Sequence[Sample], Any], None]  # fits a starting model's heads to the training samples
     lesson: Callable[[Model, Sequence[Sample], Any], Lesson]
-    examine: Examiner
+    evaluate: Evaluator
     cached: Callable[[Fill, Model, Sequence[Sample]], Sequence[Sample]] = lambda fill, model, samples: fill(samples)
 
 
 def finetune(recipe: Recipe, config: FinetuneConfig) -> None:
     world, facts = begin(config, config.data.named, "--data.annotations")
     splits = config.data.read(training=True)
-    data = world.by_leader(lambda: config.data.identity(splits))
+    data = world.run_on_main_process(lambda: config.data.identity(splits))
     with open_run(config.output, config, data | contrastive_identity(config, world), world) as run:
         if run.finished:
             return
@@ -106,37 +106,37 @@ def finetune(recipe: Recipe, config: FinetuneConfig) -> None:
         train, val = splits["train"], splits.get("val", ())
         if fill:
             train, val = recipe.cached(fill, model, train), val and recipe.cached(fill, model, val)
-        objective, writer, source, viewer = recipe.lesson(model, train, config)
-        loader = replace(training_loader(source, writer, model, config, world), viewer=viewer)
+        objective, writer, source, image_processor = recipe.lesson(model, train, config)
+        loader = replace(training_loader(source, writer, model, config, world), image_processor=image_processor)
         loader.augment = not config.model.freeze_tower  # so that the cache changes the speed and nothing else
         if not (config.init or run.checkpoint):
             calibrate(model.network, loader, world)
-        sitting = Sitting(model, world, loader.share)
+        context = EvalContext(model, world, loader.share)
         task = Task(model, objective, loader)
         if val:
-            task = replace(task, validate=lambda: recipe.examine(sitting, val).scores, best_by=recipe.best_by)
+            task = replace(task, validate=lambda: recipe.evaluate(context, val).scores, best_by=recipe.best_by)
         progress = fit(task, config.train, run, AccelerateEngine)
 
         chosen, step = ("best", progress.best_step) if val else ("last", progress.step)
         log.info("Keeping the %s model, that of step %d", chosen, step)
-        outcomes = examine(recipe, replace(sitting, model=load(run.folder / "model", world.device), final=True), splits)
+        outcomes = evaluate(recipe, replace(context, model=load(run.folder / "model", world.device), final=True), splits)
         facts[f"{chosen.title()} step"] = f"{step:,} of {progress.step:,}"
         if outcomes:
-            world.by_leader(lambda: write_results(run.folder, recipe.title, facts, outcomes, splits))
-            world.by_leader(lambda: write_summary(run.folder, model, recipe.best_by, outcomes, splits))
+            world.run_on_main_process(lambda: write_results(run.folder, recipe.title, facts, outcomes, splits))
+            world.run_on_main_process(lambda: write_summary(run.folder, model, recipe.best_by, outcomes, splits))
         else:
-            world.by_leader(lambda: write_unscored(run.folder, recipe.title, facts, "", []))
-        world.by_leader(lambda: write_card(run.folder, recipe.title, data, scores_of(outcomes)))
+            world.run_on_main_process(lambda: write_unscored(run.folder, recipe.title, facts, "", []))
+        world.run_on_main_process(lambda: write_card(run.folder, recipe.title, data, scores_of(outcomes)))
         run.finish()
         log.info("The model and report.html are in %s", run.folder)
 
 
-def examine(
-    recipe: Recipe, sitting: Sitting, splits: Splits, wanted: Iterable[Split] = ("val", "test")
-) -> dict[Split, Outcome]:
+def evaluate(
+    recipe: Recipe, context: EvalContext, splits: Splits, wanted: Iterable[Split] = ("val", "test")
+) -> dict[Split, EvalResult]:
     outcomes = {}
     for split in (split for split in wanted if split in splits):
-        began, outcome = time.perf_counter(), recipe.examine(sitting, splits[split])
+        began, outcome = time.perf_counter(), recipe.evaluate(context, splits[split])
         outcomes[split] = outcome._replace(seconds=time.perf_counter() - began)
         if outcome.scores:
             log.info("%s: %s %.2f", split, recipe.best_by, outcome.scores[recipe.best_by])
@@ -155,12 +155,12 @@ def limit_words(model: Model, config: FinetuneConfig, sentences: Iterable[list[i
 
 
 def _refuse_missing_boxes(model: Model) -> None:
-    blueprint = model.network.blueprint
-    if blueprint.relates_boxes and not (blueprint.tower or blueprint.trained_on_boxes):
+    spec = model.network.spec
+    if spec.relates_boxes and not (spec.tower or spec.trained_on_boxes):
         raise UserError(f"{blueprint.config.decoder} needs boxes, and these features have none; {WHERE_BOXES_GO}")
 
 
-def _stored_widths(samples: Sequence[Sample]) -> Widths | None:
+def _stored_widths(samples: Sequence[Sample]) -> FeatureWidths | None:
     """None unless the samples are stored features."""
     for sample in samples:
         try:
@@ -169,7 +169,7 @@ def _stored_widths(samples: Sequence[Sample]) -> Widths | None:
             continue
         if not isinstance(media, Features):
             return None
-        return Widths(media.values.shape[1], media.flow_width, has_boxes=media.boxes is not None)
+        return FeatureWidths(media.values.shape[1], media.flow_width, has_boxes=media.boxes is not None)
     return None
 
 

@@ -9,31 +9,31 @@ from typing import Any, NamedTuple
 
 from vlp.data.annotations.video_entities import FRAMES
 from vlp.data.batch import Batch
-from vlp.data.boxes import BoxWriter, randomly_cropped
+from vlp.tasks.grounding.samples import GroundingProcessor, randomly_cropped
 from vlp.data.entries import Entry
-from vlp.data.grounded_images import entity_entries
+from vlp.tasks.grounding.entries import entity_entries
 from vlp.data.long_videos import segment_entries
-from vlp.data.marks import BOX, TIMED_BOX, Marks
-from vlp.data.media import Segment
-from vlp.data.samples import Box, Grounded, Split
+from vlp.tasks.locations.tokens import BOX, TIMED_BOX, LocationTokens
+from vlp.data.media.sources import Segment
+from vlp.data.records import Box, Grounded, Split
 from vlp.data.shapes.samples import grounded_scene, shapes_splits
-from vlp.data.source import Framed, ListSource, Sample, Source
+from vlp.data.sample import Framed, ListSource, Sample, Source
 from vlp.data.splits import Splits
-from vlp.data.text import clean
-from vlp.data.visual import Visual
+from vlp.data.text.cleaning import clean
+from vlp.data.media.tensors import VisualFeatures
 from vlp.errors import UserError
 from vlp.metrics.captions import score_captions
 from vlp.metrics.grounding import Named, Reference, grounding_accuracy, grounding_f1, noun_of
-from vlp.objectives.words import WordPrediction
+from vlp.objectives.language_modelling import LanguageModelling
 from vlp.pretrained import Caption, Model
-from vlp.pretrained.captioning import Describer
-from vlp.pretrained.grounding import Canvas, Grounder, words_of
-from vlp.recipes.evaluation import Marked, Outcome, Sitting
+from vlp.tasks.captioning.inference import CaptionGenerator
+from vlp.tasks.grounding.inference import Canvas, Grounder, words_of
+from vlp.tasks.evaluation import ScoredPrediction, EvalResult, EvalContext
 from vlp.recipes.finetune import Lesson, Recipe, WritingConfig, limit_words
-from vlp.recipes.finetune_data import FinetuneData
+from vlp.data.config import FinetuneData
 from vlp.report import Outline
-from vlp.search.marking import Placed, Wanted
-from vlp.settings import at_least, free
+from vlp.tasks.locations.decoding import Placed, Wanted
+from vlp.settings import at_least, may_change_on_resume
 
 BINS = 64
 
@@ -48,8 +48,8 @@ class Data(FinetuneData):
         captions_per_image: Of an image with more, each pass takes this many at random.
     """
 
-    images: Path | None = free(None)
-    videos: Path | None = free(None)
+    images: Path | None = may_change_on_resume(None)
+    videos: Path | None = may_change_on_resume(None)
     captions_per_image: int = 5
 
     def __post_init__(self) -> None:
@@ -74,7 +74,7 @@ class Data(FinetuneData):
 class Config(WritingConfig):
     """Finetune a model to give phrases their boxes, and boxes their phrases."""
 
-    output: Path = free(Path("runs/ground"))
+    output: Path = may_change_on_resume(Path("runs/ground"))
     data: Data = field(default_factory=Data)
 
     def __post_init__(self) -> None:
@@ -85,21 +85,21 @@ class Config(WritingConfig):
 
 def _prepare(model: Model, train: Sequence[Sample], config: Config) -> None:
     network = model.network
-    model.keep_only(marks=Marks(network.blueprint.stack.vocabulary, TIMED_BOX if config.data.videos else BOX, BINS))
-    network.blueprint = replace(network.blueprint, resize_to=None)  # a box may lie outside the middle that GIT sees
+    model.keep_only(marks=LocationTokens(network.spec.stack.vocabulary, TIMED_BOX if config.data.videos else BOX, BINS))
+    network.spec = replace(network.spec, resize_to=None)  # a box may lie outside the middle that GIT sees
     limit_words(model, config, (model.tokenizer.caption(_text(one)) for sample in train for one in sample.texts))
 
 
 def _lesson(model: Model, train: Sequence[Sample], config: Config) -> Lesson:
-    blueprint = model.network.blueprint
-    assert blueprint.marks
+    spec = model.network.spec
+    assert spec.marks
     source: Source = (listed := ListSource(train, config.seed))
     if model.network.tower and not model.network.tower.frozen:
-        source = Framed(listed, partial(randomly_cropped, viewer=model.viewer), config.seed)
-    writer = BoxWriter(
-        model.tokenizer, blueprint.marks, model.max_tokens, model.positions, config.data.captions_per_image
+        source = Framed(listed, partial(randomly_cropped, image_processor=model.image_processor), config.seed)
+    writer = GroundingProcessor(
+        model.tokenizer, spec.marks, model.max_tokens, model.positions, config.data.captions_per_image
     )
-    return Lesson(WordPrediction(model.network, config.label_smoothing), writer, source, model.viewer)
+    return Lesson(LanguageModelling(model.network, config.label_smoothing), writer, source, model.image_processor)
 
 
 class _Answered(NamedTuple):
@@ -108,19 +108,19 @@ class _Answered(NamedTuple):
     written: list[Named]
 
 
-def _examine(sitting: Sitting, samples: Sequence[Sample]) -> Outcome:
-    answered = sitting.predict(samples, partial(_answer, sitting.model, sitting.final))
-    if not (given := [pair for one in answered.values() for pair in one.given]) and not sitting.final:
+def _evaluate(context: EvalContext, samples: Sequence[Sample]) -> EvalResult:
+    answered = context.predict(samples, partial(_answer, context.model, context.final))
+    if not (given := [pair for one in answered.values() for pair in one.given]) and not context.final:
         raise UserError("none of the validation captions has a phrase with a box")
     scores = grounding_accuracy(given) if given else {}
     if not (captions := {place: one.caption for place, one in answered.items() if one.caption}):
-        return Outcome([], [], scores)
+        return EvalResult([], [], scores)
     references = {place: list(map(_text, samples[place].texts)) for place in captions}
     if given:
         scores |= grounding_f1((one.written, list(map(_reference, samples[at].texts))) for at, one in answered.items())
         scores |= score_captions({place: one.text for place, one in captions.items()}, references).overall
     marked = [
-        Marked(
+        ScoredPrediction(
             place,
             caption.text,
             references[place],
@@ -129,7 +129,7 @@ def _examine(sitting: Sitting, samples: Sequence[Sample]) -> Outcome:
         )
         for place, caption in captions.items()
     ]
-    return Outcome(marked, [_record(sample, captions.get(place)) for place, sample in enumerate(samples)], scores)
+    return EvalResult(marked, [_record(sample, captions.get(place)) for place, sample in enumerate(samples)], scores)
 
 
 def _answer(model: Model, final: bool, batch: Batch) -> list[_Answered]:
@@ -142,7 +142,7 @@ def _answer(model: Model, final: bool, batch: Batch) -> list[_Answered]:
     ]
     if not final:
         return [_Answered(pairs, None, []) for pairs in given]
-    captions = [best for best, *_ in Describer(model, ground=True)(visual)]
+    captions = [best for best, *_ in CaptionGenerator(model, ground=True)(visual)]
     return list(map(_Answered, given, captions, _written(grounder, visual, captions, batch.texts)))
 
 
@@ -152,7 +152,7 @@ def _paired(caption: Grounded, found: list[tuple[Wanted, Placed]]) -> Iterable[t
 
 
 def _written(
-    grounder: Grounder, visual: Visual, captions: list[Caption], truths: list[tuple[Grounded, ...]]
+    grounder: Grounder, visual: VisualFeatures, captions: list[Caption], truths: list[tuple[Grounded, ...]]
 ) -> list[list[Named]]:
     """A clip has true boxes on one frame only, so the written phrases are looked for again on that frame."""
     if visual.times is None:
@@ -190,4 +190,4 @@ def _record(sample: Sample, caption: Caption | None) -> dict[str, Any]:
     return record
 
 
-RECIPE = Recipe("Grounded description", "accuracy", _prepare, _lesson, _examine)
+RECIPE = Recipe("Grounded description", "accuracy", _prepare, _lesson, _evaluate)

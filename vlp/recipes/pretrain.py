@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 
 from vlp.data.loader import Loader, PatchDrop
-from vlp.data.sentences import CaptionWriter
+from vlp.data.text.sequences import CaptionProcessor
 from vlp.errors import UserError
-from vlp.objectives.words import WordPrediction
+from vlp.objectives.language_modelling import LanguageModelling
 from vlp.pretrained import Model
 from vlp.pretrained.card import write_card
-from vlp.recipes.calibration import calibrate
-from vlp.recipes.evaluation import mean_loss, sample_captions
-from vlp.recipes.recipe import (
+from vlp.train.calibration import calibrate
+from vlp.tasks.evaluation import mean_loss, sample_captions
+from vlp.train.setup import (
     RecipeConfig,
     begin,
     contrastive_identity,
@@ -24,14 +24,14 @@ from vlp.recipes.recipe import (
     training_loader,
     word_objective,
 )
-from vlp.recipes.results import write_unscored
-from vlp.recipes.shards import ShardsConfig
-from vlp.settings import at_least, free, within
-from vlp.train.deepspeed_engine import DeepSpeedEngine
-from vlp.train.journal import Figures, read_history
+from vlp.train.results import write_unscored
+from vlp.data.shards.config import ShardsConfig
+from vlp.settings import at_least, may_change_on_resume, within
+from vlp.train.engines.deepspeed import DeepSpeedEngine
+from vlp.train.logging import Metrics, read_history
 from vlp.train.loop import Task, fit
 from vlp.train.run import open_run
-from vlp.train.world import World
+from vlp.distributed.world import World
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class PretrainConfig(RecipeConfig):
         contrastive: The weight of a contrastive loss. It gives the joint embedding that `vlp search` needs.
     """
 
-    output: Path = free(Path("runs/pretrain"))
+    output: Path = may_change_on_resume(Path("runs/pretrain"))
     data: ShardsConfig = field(default_factory=ShardsConfig)
     bidirectional_share: float = 0.25
     patch_drop: float = 0.0
@@ -76,7 +76,7 @@ def run(config: PretrainConfig) -> None:
         model.styles, model.novel_words = [], []
         max_tokens = config.model.max_tokens or min(USUAL_MAX_TOKENS, model.max_tokens)
         model.decoding = config.decoding.fitted(max_tokens, model.positions)
-        writer = CaptionWriter(model.tokenizer, max_tokens, config.data.captions_per_image)
+        writer = CaptionProcessor(model.tokenizer, max_tokens, config.data.captions_per_image)
         mixed = replace(writer, bidirectional_share=config.bidirectional_share)
         loader = training_loader(train, mixed, model, config, world)
         loader.drop = _patch_drop(config, model, config.train.total_steps(loader.schedule.steps_per_epoch))
@@ -86,7 +86,7 @@ def run(config: PretrainConfig) -> None:
         validate = partial(_validate, model, held_out, world) if held_out else None
         objective = word_objective(model, config, config.contrastive)
         fit(Task(model, objective, loader, validate), config.train, run, DeepSpeedEngine)
-        if world.leads:
+        if world.is_main_process:
             heading = "Held-out pictures" if val else "Training pictures"
             write_unscored(run.folder, "Pretraining", facts, heading, sample_captions(model, val or train, 12))
             losses = [line["val_loss"] for line in read_history(run.folder) if line.get("val_loss") is not None]
@@ -102,8 +102,8 @@ def _patch_drop(config: PretrainConfig, model: Model, steps: int) -> PatchDrop |
     return PatchDrop(cells, max(1, round(cells * (1 - config.patch_drop))), int(DROPPING_SHARE * steps))
 
 
-def _validate(model: Model, loader: Loader, world: World) -> Figures:
-    if world.leads:
+def _validate(model: Model, loader: Loader, world: World) -> Metrics:
+    if world.is_main_process:
         for sample, caption in sample_captions(model, loader.source, 3):
             log.info("  wrote: %s\n  truth: %s", caption, sample.texts[0])
-    return {"loss": mean_loss(WordPrediction(model.network), loader, world)}
+    return {"loss": mean_loss(LanguageModelling(model.network), loader, world)}

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
-from vlp.data.source import Sample
+from vlp.data.sample import Sample
 from vlp.errors import UserError, some
 
 _WORDS_SHOWN = 8

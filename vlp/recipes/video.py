@@ -6,21 +6,21 @@ from pathlib import Path
 
 from vlp.data.entries import Entry, in_shards, with_flow_from
 from vlp.data.files import VIDEO_SUFFIXES
-from vlp.data.samples import Split
+from vlp.data.records import Split
 from vlp.data.shapes.motion import captioned_clip
 from vlp.data.shapes.samples import shapes_splits
-from vlp.data.source import Sample
+from vlp.data.sample import Sample
 from vlp.data.splits import Splits
 from vlp.errors import UserError
 from vlp.extras import require
-from vlp.objectives.topics import WithTopics
-from vlp.objectives.words import WordPrediction
+from vlp.tasks.captioning.topics import WithTopics
+from vlp.objectives.language_modelling import LanguageModelling
 from vlp.pretrained import Model
 from vlp.recipes import captioning
 from vlp.recipes.captioning import CaptionData, CaptioningConfig
 from vlp.recipes.finetune import Lesson, Recipe
 from vlp.recipes.topics import find_topics
-from vlp.settings import at_least, free
+from vlp.settings import at_least, may_change_on_resume
 
 
 @dataclass
@@ -35,10 +35,10 @@ class Data(CaptionData):
         flow: A second stream of stored features, named like those in --data.videos. s2vt has a stack for each.
     """
 
-    videos: Path | None = free(None)
-    shards: str | None = free(None)
-    val_shards: str | None = free(None)
-    flow: Path | None = free(None)
+    videos: Path | None = may_change_on_resume(None)
+    shards: str | None = may_change_on_resume(None)
+    val_shards: str | None = may_change_on_resume(None)
+    flow: Path | None = may_change_on_resume(None)
 
     @property
     def named(self) -> object | None:
@@ -69,7 +69,7 @@ class Config(CaptioningConfig):
         topic_weight: The weight of that loss.
     """
 
-    output: Path = free(Path("runs/video"))
+    output: Path = may_change_on_resume(Path("runs/video"))
     data: Data = field(default_factory=Data)
     topics: int = 0
     topic_weight: float = 0.1
@@ -92,9 +92,9 @@ def _lesson(model: Model, train: Sequence[Sample], config: Config) -> Lesson:
     lesson = captioning.lesson(model, train, config)
     if not config.topics:
         return lesson
-    assert isinstance(lesson.objective, WordPrediction)
+    assert isinstance(lesson.objective, LanguageModelling)
     model.topics, by_clip = find_topics(train, config.topics, config.seed)
     return lesson._replace(objective=WithTopics(model.network, lesson.objective, by_clip, config.topic_weight))
 
 
-RECIPE = Recipe("Video description", "CIDEr", _prepare, _lesson, captioning.examine)
+RECIPE = Recipe("Video description", "CIDEr", _prepare, _lesson, captioning.evaluate)

@@ -12,21 +12,21 @@ from vlp.data.annotations import Columns, read_questions
 from vlp.data.batch import Batch
 from vlp.data.entries import Entry, located
 from vlp.data.files import IMAGE_SUFFIXES
-from vlp.data.samples import Question, Split
+from vlp.data.records import Question, Split
 from vlp.data.shapes.questions import questioned_scene
 from vlp.data.shapes.samples import shapes_splits
-from vlp.data.source import ListSource, Sample
+from vlp.data.sample import ListSource, Sample
 from vlp.data.splits import Splits
 from vlp.errors import UserError, some
 from vlp.metrics.vqa import VqaScores, score_answers
-from vlp.objectives.answers import AnswerClassification
-from vlp.objectives.words import WordPrediction
+from vlp.tasks.vqa.objective import AnswerClassification
+from vlp.objectives.language_modelling import LanguageModelling
 from vlp.pretrained import Model
-from vlp.pretrained.answering import MAX_QUESTIONS_AT_ONCE, answer_batch
-from vlp.recipes.evaluation import Marked, Outcome, Sitting
+from vlp.tasks.vqa.inference import MAX_QUESTIONS_AT_ONCE, answer_batch
+from vlp.tasks.evaluation import ScoredPrediction, EvalResult, EvalContext
 from vlp.recipes.finetune import FinetuneConfig, Lesson, Recipe, limit_words
-from vlp.recipes.finetune_data import FinetuneData
-from vlp.settings import at_least, free
+from vlp.data.config import FinetuneData
+from vlp.settings import at_least, may_change_on_resume
 
 log = logging.getLogger(__name__)
 
@@ -44,11 +44,11 @@ class Data(FinetuneData):
         file_column: In a table, the column that names the images. By default it is found by its name.
     """
 
-    questions: Path | None = free(None)
-    val_questions: Path | None = free(None)
-    test_questions: Path | None = free(None)
-    images: Path | None = free(None)
-    file_column: str | None = free(None)
+    questions: Path | None = may_change_on_resume(None)
+    val_questions: Path | None = may_change_on_resume(None)
+    test_questions: Path | None = may_change_on_resume(None)
+    images: Path | None = may_change_on_resume(None)
+    file_column: str | None = may_change_on_resume(None)
 
     @property
     def named(self) -> object | None:
@@ -95,7 +95,7 @@ class Config(FinetuneConfig):
         answers: How many of the commonest answers the classifier chooses among.
     """
 
-    output: Path = free(Path("runs/vqa"))
+    output: Path = may_change_on_resume(Path("runs/vqa"))
     data: Data = field(default_factory=Data)
     objective: Literal["classify", "write"] = "classify"
     answers: int = 3129
@@ -116,15 +116,15 @@ def _prepare(model: Model, train: Sequence[Sample], config: Config) -> None:
 
 
 def _lesson(model: Model, train: Sequence[Sample], config: Config) -> Lesson:
-    objective = AnswerClassification(model.unified, model.answers) if model.answers else WordPrediction(model.network)
-    return Lesson(objective, model.question_writer, ListSource(train, config.seed), model.viewer)
+    objective = AnswerClassification(model.unified, model.answers) if model.answers else LanguageModelling(model.network)
+    return Lesson(objective, model.question_writer, ListSource(train, config.seed), model.image_processor)
 
 
-def _examine(sitting: Sitting, samples: Sequence[Sample]) -> Outcome:
-    answered = _answer(sitting, samples)
+def _evaluate(context: EvalContext, samples: Sequence[Sample]) -> EvalResult:
+    answered = _answer(context, samples)
     scores = _score(answered)
     marked = [
-        Marked(
+        ScoredPrediction(
             place,
             text,
             asked.answers,
@@ -135,13 +135,13 @@ def _examine(sitting: Sitting, samples: Sequence[Sample]) -> Outcome:
     ]
     records = _server_records(samples, {asked.id: text for _, asked, text in answered})
     if not scores:
-        return Outcome(marked, records, {})
+        return EvalResult(marked, records, {})
     figures = {"accuracy": scores.accuracy}
-    if sitting.final and len(samples) > 1 and (guessed := _score(_answer(sitting, _with_wrong_images(samples)))):
+    if context.final and len(samples) > 1 and (guessed := _score(_answer(context, _with_wrong_images(samples)))):
         figures["accuracy_with_wrong_image"] = guessed.accuracy
-    figures |= {f"answer type: {kind}": score for kind, score in scores.by_answer_type.items() if sitting.final}
-    figures |= {f"question type: {kind}": score for kind, score in scores.by_question_type.items() if sitting.final}
-    return Outcome(marked, records, figures)
+    figures |= {f"answer type: {kind}": score for kind, score in scores.by_answer_type.items() if context.final}
+    figures |= {f"question type: {kind}": score for kind, score in scores.by_question_type.items() if context.final}
+    return EvalResult(marked, records, figures)
 
 
 def _server_records(samples: Sequence[Sample], answers: dict[int | str, str]) -> list[dict[str, int | str]]:
@@ -150,15 +150,15 @@ def _server_records(samples: Sequence[Sample], answers: dict[int | str, str]) ->
     return [{"question_id": question_id, "answer": answers.get(question_id, "")} for question_id in ids]
 
 
-def _answer(sitting: Sitting, samples: Sequence[Sample]) -> list[tuple[int, Question, str]]:
+def _answer(context: EvalContext, samples: Sequence[Sample]) -> list[tuple[int, Question, str]]:
     def predict(batch: Batch) -> list[list[tuple[Question, str]]]:
-        answers = answer_batch(sitting.model, batch.inputs, [[one.text for one in asked] for asked in batch.texts])
+        answers = answer_batch(context.model, batch.inputs, [[one.text for one in asked] for asked in batch.texts])
         return [
             [(one, answer.text) for one, answer in zip(*row, strict=True)]
             for row in zip(batch.texts, answers, strict=True)
         ]
 
-    return [(place, *pair) for place, pairs in sitting.predict(samples, predict).items() for pair in pairs]
+    return [(place, *pair) for place, pairs in context.predict(samples, predict).items() for pair in pairs]
 
 
 def _score(answered: list[tuple[int, Question, str]]) -> VqaScores | None:
@@ -172,4 +172,4 @@ def _with_wrong_images(samples: Sequence[Sample]) -> list[Sample]:
     return [sample._replace(media=samples[place - len(samples) // 2].media) for place, sample in enumerate(samples)]
 
 
-RECIPE = Recipe("Visual question answering", "accuracy", _prepare, _lesson, _examine)
+RECIPE = Recipe("Visual question answering", "accuracy", _prepare, _lesson, _evaluate)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from vlp.data.samples import Box, Event
+from vlp.data.records import Box, Event
 
 
 class Outline(NamedTuple):

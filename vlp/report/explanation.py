@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from vlp.report.page import page_with, render, thumbnail, write_page
 
 if TYPE_CHECKING:
-    from vlp.pretrained.explaining import Explanation
+    from vlp.tasks.saliency.inference import Explanation
 
 is_explanation_page = page_with("[^<]*", body='<header><h1>[^<]*</h1></header>\n<main><div id="explanation">')
 

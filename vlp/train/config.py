@@ -7,9 +7,9 @@ from typing import Literal
 import torch
 
 from vlp.extras import require
-from vlp.models.packed import HAS_BF16
-from vlp.settings import at_least, free, within
-from vlp.train.rendezvous import DEFAULT_TIMEOUT
+from vlp.kernels.packed import HAS_BF16
+from vlp.settings import at_least, may_change_on_resume, within
+from vlp.distributed.rendezvous import DEFAULT_TIMEOUT
 
 
 @dataclass
@@ -46,7 +46,7 @@ class TrainConfig:
     epochs: float = 1
     steps: int | None = None
     batch_size: int = 32
-    micro_batch_size: int = free(64)
+    micro_batch_size: int = may_change_on_resume(64)
     learning_rate: float = 1e-3
     tower_rate: float = 1.0
     warmup: float = 0.05
@@ -54,18 +54,18 @@ class TrainConfig:
     beta2: float = 0.98
     max_grad_norm: float = 1.0
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    zero_stage: Literal[1, 2] = free(1)
-    activation_checkpointing: bool = free(False)
-    compile: bool | None = free(None)
-    threads: int | None = free(None)
-    max_bad_share: float = free(0.05)
-    timeout: float = free(DEFAULT_TIMEOUT)
-    save_every: int | None = free(None)
-    keep_checkpoints: int = free(3)
-    log_every: int = free(10)
-    eval_every: int | None = free(None)
-    tensorboard: bool = free(False)
-    wandb: str | None = free(None)
+    zero_stage: Literal[1, 2] = may_change_on_resume(1)
+    activation_checkpointing: bool = may_change_on_resume(False)
+    compile: bool | None = may_change_on_resume(None)
+    threads: int | None = may_change_on_resume(None)
+    max_bad_share: float = may_change_on_resume(0.05)
+    timeout: float = may_change_on_resume(DEFAULT_TIMEOUT)
+    save_every: int | None = may_change_on_resume(None)
+    keep_checkpoints: int = may_change_on_resume(3)
+    log_every: int = may_change_on_resume(10)
+    eval_every: int | None = may_change_on_resume(None)
+    tensorboard: bool = may_change_on_resume(False)
+    wandb: str | None = may_change_on_resume(None)
 
     def __post_init__(self) -> None:
         at_least(1, "--train.", self, "steps", "batch_size", "micro_batch_size", "threads", "timeout")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vlp.errors import UserError, some
 from vlp.train.checkpoints import Progress
-from vlp.train.world import World
+from vlp.distributed.world import World
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class GradientWatch:
             self._streak += 1
             progress.skipped_steps += 1
             samples = some(self._world.gather(keys), most=4096)
-            if self._world.leads:
+            if self._world.is_main_process:
                 log.warning("step %d was skipped: its loss or gradient is not finite. Its samples: %s", step, samples)
             if self._streak >= MAX_STREAK:
                 raise UserError(

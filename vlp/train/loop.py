@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vlp.data.batch import Batch
 from vlp.data.loader import Loader
-from vlp.data.order import Purpose, generator
+from vlp.data.sampler import Purpose, generator
 from vlp.errors import UserError
 from vlp.models.flops import training_flops
 from vlp.objectives.objective import Objective
@@ -21,15 +21,15 @@ from vlp.pretrained import Model
 from vlp.pretrained.store import WEIGHTS, model_files
 from vlp.train.checkpoints import MOMENTS_FILE, Files, Progress, save_checkpoint, save_model
 from vlp.train.config import TrainConfig
-from vlp.train.engine import EngineType
+from vlp.train.engines.base import EngineType
 from vlp.train.guards import GradientWatch, check_bad_share
-from vlp.train.hardware import why_compiling_fails
-from vlp.train.journal import Figures, Journal
+from vlp.distributed.hardware import why_compiling_fails
+from vlp.train.logging import Metrics, MetricsLogger
 from vlp.train.meter import Meter
 from vlp.train.optimizer import learning_rate
 from vlp.train.run import Run
-from vlp.train.stopping import Stopped, StopRequest
-from vlp.train.world import World
+from vlp.train.preemption import Stopped, StopRequest
+from vlp.distributed.world import World
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Task:
     model: Model
     objective: Objective
     loader: Loader
-    validate: Callable[[], Figures] | None = None  # every rank calls it, and gets the same figures
+    validate: Callable[[], Metrics] | None = None  # every rank calls it, and gets the same figures
     best_by: str | None = None  # `model/` keeps the weights with the most of this figure, or else the last
 
 
@@ -73,7 +73,7 @@ class _Trainer:
         first = self.progress.step
         with ExitStack() as held:
             held.enter_context(self.stop.listening())
-            journal = Journal(self.run.folder, first, self.total, self.config, held) if self.world.leads else None
+            journal = MetricsLogger(self.run.folder, first, self.total, self.config, held) if self.world.is_main_process else None
             steps = held.enter_context(closing(self.task.loader.steps(first, self.total)))
             timed = self.meter.timed(steps)
             try:
@@ -88,7 +88,7 @@ class _Trainer:
             self._export()
         return self.progress
 
-    def _advance(self, step: int, batches: list[Batch], tally: dict[str, float], journal: Journal | None) -> None:
+    def _advance(self, step: int, batches: list[Batch], tally: dict[str, float], journal: MetricsLogger | None) -> None:
         config, last = self.config, step == self.total
         sums, norm = self._step(step, batches, tally)
         validates = self.task.validate and (last or step % self.eval_every == 0)
@@ -130,7 +130,7 @@ class _Trainer:
         progress.step = step
         return sums, norm
 
-    def _figures(self, sums: dict[str, Tensor], norm: Tensor, tally: dict[str, float]) -> Figures:
+    def _figures(self, sums: dict[str, Tensor], norm: Tensor, tally: dict[str, float]) -> Metrics:
         totals, step = self.world.total({name: value.item() for name, value in sums.items()}), self.progress.step
         return {
             **{name: total / max(1, tally[f"{name}_count"]) for name, total in totals.items()},
@@ -142,7 +142,7 @@ class _Trainer:
             **self.meter.read(),
         }
 
-    def _validate(self) -> Figures:
+    def _validate(self) -> Metrics:
         assert self.task.validate
         with self.meter.paused("validating"):
             self.task.objective.eval()
@@ -160,7 +160,7 @@ class _Trainer:
 
     def _export(self) -> None:
         files = self._model_files()
-        self.world.by_leader(lambda: save_model(self.run.folder / "model", files))
+        self.world.run_on_main_process(lambda: save_model(self.run.folder / "model", files))
 
     def _save(self) -> None:
         if self.saved == self.progress.step:
@@ -169,7 +169,7 @@ class _Trainer:
         with self.meter.paused("saving"):
             files = self._model_files() | {MOMENTS_FILE: self.engine.moments()}
             root, keep = self.run.folder / "checkpoints", self.config.keep_checkpoints
-            self.world.by_leader(lambda: save_checkpoint(root, self.progress, files, keep))
+            self.world.run_on_main_process(lambda: save_checkpoint(root, self.progress, files, keep))
         self.next_save = time.monotonic() + max(60, 100 * (time.monotonic() - began))
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from vlp.data.fingerprints import file_fingerprint, short_digest
-from vlp.data.redact import redacted
+from vlp.data.shards.redact import redacted
 from vlp.data.rules import FIRST_RULES
 from vlp.errors import UserError
 from vlp.outputs import claim_folder
@@ -19,7 +19,7 @@ from vlp.pretrained.store import locate
 from vlp.settings import fixed_settings
 from vlp.system import locked, write_atomically
 from vlp.train.checkpoints import Checkpoint, list_checkpoints, newest_good_checkpoint
-from vlp.train.world import World
+from vlp.distributed.world import World
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Run:
             assert record
             _write_record(self.folder, record._replace(finished=True))
 
-        self.world.by_leader(mark)
+        self.world.run_on_main_process(mark)
 
 
 @contextmanager
@@ -78,7 +78,7 @@ def open_run(folder: Path, config: Any, data: dict[str, str], world: World) -> I
             write_atomically(folder / "config.yaml", as_yaml.encode())
             return False, checkpoint
 
-        yield Run(folder, world, *world.by_leader(claim))
+        yield Run(folder, world, *world.run_on_main_process(claim))
 
 
 def read_record(folder: Path) -> Record | None:

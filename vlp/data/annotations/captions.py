@@ -23,7 +23,7 @@ from vlp.data.annotations.source import (
 from vlp.data.annotations.table import Table, headed_table, json_table
 from vlp.data.files import coco_number
 from vlp.data.rules import CURRENT_RULES, FIRST_RULES
-from vlp.data.samples import Captioned, Split, style_of
+from vlp.data.records import Captioned, Split, style_of
 from vlp.errors import UserError
 
 log = logging.getLogger(__name__)

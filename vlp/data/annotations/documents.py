@@ -8,7 +8,7 @@ from typing import Any
 from vlp.data.annotations.fields import DISCARDING_FIELDS, as_file, as_id, as_split, as_texts, is_true, with_style
 from vlp.data.annotations.source import expecting, report_skipped
 from vlp.data.rules import FIRST_RULES
-from vlp.data.samples import Captioned
+from vlp.data.records import Captioned
 
 Record = dict[str, Any]
 

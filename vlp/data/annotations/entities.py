@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 from xml.etree import ElementTree
 
 from vlp.data.rules import CURRENT_RULES, FIRST_RULES
-from vlp.data.samples import Box, Grounded, Phrase
-from vlp.data.text import split_lines
+from vlp.data.records import Box, Grounded, Phrase
+from vlp.data.text.cleaning import split_lines
 from vlp.errors import UserError, some
 
 _PHRASE = re.compile(r"\[/EN#(\d+)\S* ([^\]]*)\]")

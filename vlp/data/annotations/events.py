@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from vlp.data.annotations.fields import as_file, as_split, as_texts
 from vlp.data.annotations.source import expecting, parse_json, read_annotations, report_skipped
-from vlp.data.samples import Event, Split, Story
+from vlp.data.records import Event, Split, VideoEvents
 from vlp.errors import UserError, some
 
 log = logging.getLogger(__name__)
@@ -83,11 +83,11 @@ def _seconds(value: Any) -> float:
     return seconds
 
 
-def fitted(stories: Mapping[str, tuple[Story, ...]], source: object) -> dict[str, tuple[Story, ...]]:
+def fitted(stories: Mapping[str, tuple[VideoEvents, ...]], source: object) -> dict[str, tuple[VideoEvents, ...]]:
     """Each video's stories, with every event inside the video."""
     cut, outside = [], []
 
-    def inside(name: str, story: Story) -> Iterator[Event]:
+    def inside(name: str, story: VideoEvents) -> Iterator[Event]:
         for event in story.events:
             start, end = max(0, event.start), min(story.duration, event.end)
             if start >= end:

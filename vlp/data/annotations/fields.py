@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from vlp.data.samples import Split, in_style
+from vlp.data.records import Split, in_style
 from vlp.errors import UserError
 
 SPLITS: dict[str, Split] = {

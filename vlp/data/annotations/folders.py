@@ -9,7 +9,7 @@ from pathlib import Path
 from vlp.data.annotations.fields import SPLITS, as_file
 from vlp.data.annotations.source import files_named, read_lines, read_text, report_skipped
 from vlp.data.files import MEDIA_SUFFIXES, fold, stem_of, suffix_of, suffixes_under, walk
-from vlp.data.samples import Captioned
+from vlp.data.records import Captioned
 from vlp.errors import UserError
 
 log = logging.getLogger(__name__)

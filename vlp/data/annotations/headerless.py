@@ -12,7 +12,7 @@ from vlp.data.annotations.fields import SPLITS
 from vlp.data.annotations.source import files_named, read_lines, report_skipped
 from vlp.data.annotations.table import Table, fit_rows, is_media, names_column
 from vlp.data.files import fold, stem_of
-from vlp.data.samples import Captioned, Split
+from vlp.data.records import Captioned, Split
 from vlp.errors import UserError
 
 _ROWS_TO_SAMPLE = 100

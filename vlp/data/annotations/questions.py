@@ -19,7 +19,7 @@ from vlp.data.annotations.source import (
 )
 from vlp.data.annotations.table import Row, Table, headed_table, json_table
 from vlp.data.rules import CURRENT_RULES
-from vlp.data.samples import Question
+from vlp.data.records import Question
 from vlp.errors import UserError, some
 
 _QUESTION_COLUMNS = ("question", "questiontext", "query", "prompt", "text")

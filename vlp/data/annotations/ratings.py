@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vlp.data.annotations.source import read_annotations
-from vlp.data.samples import Captioned
+from vlp.data.records import Captioned
 from vlp.errors import UserError
 
 _ROW = re.compile(r'"?([^\s",;]+)[\s",;]+([^\s",;]+)#(\d+)((?:[\s",;]+\d+(?:\.\d+)?)+)[\s",;]*')

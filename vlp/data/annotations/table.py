@@ -24,7 +24,7 @@ from vlp.data.annotations.fields import as_file, as_split, as_texts, unpack_list
 from vlp.data.annotations.source import report_skipped
 from vlp.data.files import MEDIA_SUFFIXES, stem_of, suffix_of
 from vlp.data.rules import FIRST_RULES
-from vlp.data.samples import Split
+from vlp.data.records import Split
 from vlp.errors import UserError, some
 
 log = logging.getLogger(__name__)

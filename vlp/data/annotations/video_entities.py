@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from vlp.data.annotations.fields import SPLITS
 from vlp.data.annotations.source import expecting, files_named, parse_json, read_annotations, report_skipped
-from vlp.data.samples import Grounded, Phrase, Split
+from vlp.data.records import Grounded, Phrase, Split
 from vlp.errors import UserError
 
 FRAMES = 10  # evenly spread over a segment

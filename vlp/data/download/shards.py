@@ -27,8 +27,8 @@ from vlp.data.download.client import (
     open_session,
 )
 from vlp.data.download.links import Link, LinkTable
-from vlp.data.redact import without_signature
-from vlp.data.shard_writer import ShardWriter, to_jpeg, write_stats
+from vlp.data.shards.redact import without_signature
+from vlp.data.shards.writer import ShardWriter, to_jpeg, write_stats
 from vlp.errors import BadSample, UserError
 from vlp.system import allow_many_open_files, locked, usable_cores
 

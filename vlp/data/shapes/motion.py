@@ -6,7 +6,7 @@ from random import Random
 
 from PIL import Image
 
-from vlp.data.media import Clip, Media
+from vlp.data.media.sources import Clip, Media
 from vlp.data.shapes.scene import RADII, Scene, Thing, random_scene
 
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}

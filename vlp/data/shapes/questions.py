@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from random import Random
 
-from vlp.data.media import Media
-from vlp.data.samples import Question
+from vlp.data.media.sources import Media
+from vlp.data.records import Question
 from vlp.data.shapes.language import place
 from vlp.data.shapes.scene import COLOURS, OUTLINES, Scene, random_scene
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-from vlp.data.media import Media
-from vlp.data.samples import Grounded, Phrase
+from vlp.data.media.sources import Media
+from vlp.data.records import Grounded, Phrase
 from vlp.data.shapes.language import captions, named_things
 from vlp.data.shapes.scene import Scene, random_scene
-from vlp.data.source import Sample
+from vlp.data.sample import Sample
 from vlp.data.splits import Splits
 
 Maker = Callable[[Random, str], tuple[Media, tuple[Any, ...]]]

@@ -6,8 +6,8 @@ from random import Random
 
 from PIL import Image
 
-from vlp.data.media import Clip, Media
-from vlp.data.samples import Event, Story
+from vlp.data.media.sources import Clip, Media
+from vlp.data.records import Event, VideoEvents
 from vlp.data.shapes.motion import MovingScene, random_motion
 from vlp.data.shapes.scene import Scene
 
@@ -29,7 +29,7 @@ class LongClip(Clip):
         return Scene(tuple(things), self.acts[0][2].scene.background)
 
 
-def told_clip(random: Random, key: str, seconds: tuple[float, float] = (15, 50)) -> tuple[Media, tuple[Story]]:
+def told_clip(random: Random, key: str, seconds: tuple[float, float] = (15, 50)) -> tuple[Media, tuple[VideoEvents]]:
     """Events last 4 to 8 seconds. One in four begins before the last has ended; those two differ in colour."""
     wanted, start = random.uniform(*seconds), round(random.uniform(0, 2), 2)
     acts: list[tuple[float, float, MovingScene]] = []
@@ -42,4 +42,4 @@ def told_clip(random: Random, key: str, seconds: tuple[float, float] = (15, 50))
     events = (
         Event(start, end, f"a {act.at(0).colour} {act.at(0).shape} moves {act.direction}") for start, end, act in acts
     )
-    return LongClip(duration, tuple(acts)), (Story(duration, tuple(events)),)
+    return LongClip(duration, tuple(acts)), (VideoEvents(duration, tuple(events)),)

@@ -33,7 +33,7 @@ class Decoder(Recurrent):
     """It refines the parts in `--model.depth` layers (the paper has 6), and an LSTM then attends to them."""
 
     def build(self) -> None:
-        heads, depth = self.blueprint.stack.heads, self.blueprint.config.depth
+        heads, depth = self.spec.stack.heads, self.spec.config.depth
         self.encoder = nn.ModuleList(AttentionOnAttention(self.width, heads) for _ in range(depth))
         self.norms = nn.ModuleList(nn.LayerNorm(self.width) for _ in range(depth))
         self.lstm, self.attention = Lstm(2 * self.width, self.width), AttentionOnAttention(self.width, heads)

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vlp.data.batch import Text
-from vlp.data.visual import Visual
+from vlp.data.batch import PackedText
+from vlp.data.media.tensors import VisualFeatures
 from vlp.models.captioner import Policy, State
 from vlp.models.classic.encoders import Seen, encoder_for
 from vlp.models.classic.layers import normalised
-from vlp.models.config import Blueprint
-from vlp.models.dropout import Dropout
+from vlp.models.config import ModelSpec
+from vlp.kernels.dropout import Dropout
 from vlp.models.network import Network
 
 
@@ -20,13 +20,13 @@ class Classic(Network):
     BERT's, and the last layer is a transform and then those vectors again.
     """
 
-    def __init__(self, blueprint: Blueprint, backbone: nn.Module | None) -> None:
-        super().__init__(blueprint, backbone)
-        self.width = blueprint.stack.width
-        self.projector = encoder_for(blueprint, blueprint.visual_width)
-        self.words = nn.Embedding(blueprint.stack.vocabulary, self.width)
+    def __init__(self, spec: ModelSpec, backbone: nn.Module | None) -> None:
+        super().__init__(spec, backbone)
+        self.width = spec.stack.width
+        self.projector = encoder_for(spec, spec.visual_width)
+        self.words = nn.Embedding(spec.stack.vocabulary, self.width)
         nn.init.normal_(self.words.weight, std=self.width**-0.5)
-        self.dropout = Dropout(blueprint.config.dropout)
+        self.dropout = Dropout(spec.config.dropout)
         self.build()
 
     @abstractmethod
@@ -34,27 +34,27 @@ class Classic(Network):
         """Make the model's own layers."""
 
     @abstractmethod
-    def read(self, seen: Seen, text: Text) -> tuple[Tensor, Any]:
+    def read(self, seen: Seen, text: PackedText) -> tuple[Tensor, Any]:
         """The output at each packed token, [packed, width], and whatever `penalty` needs."""
 
     @abstractmethod
     def read_next(self, state: Any, tokens: Tensor) -> Tensor:
         """[images, beams] gives [images, beams, width]."""
 
-    def penalty(self, notes: Any, losses: Tensor, seen: Seen, text: Text) -> Tensor | float:
+    def penalty(self, notes: Any, losses: Tensor, seen: Seen, text: PackedText) -> Tensor | float:
         """What training adds to the sum of `losses`."""
         return 0.0
 
-    def look(self, visual: Visual) -> Seen:
+    def look(self, visual: VisualFeatures) -> Seen:
         return self.projector(visual)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.dropout(normalised(self.words(tokens)))
 
-    def forward(self, visual: Visual, text: Text, smoothing: float = 0.0, policy: Policy | None = None) -> Tensor:
+    def forward(self, visual: VisualFeatures, text: PackedText, smoothing: float = 0.0, policy: Policy | None = None) -> Tensor:
         return self._losses(self.read(self.look(visual), text)[0], text, smoothing, policy)
 
-    def loss(self, visual: Visual, text: Text, smoothing: float = 0.0) -> Tensor:
+    def loss(self, visual: VisualFeatures, text: PackedText, smoothing: float = 0.0) -> Tensor:
         hidden, notes = self.read(seen := self.look(visual), text)
         losses = self._losses(hidden, text, smoothing)
         return (losses * text.weights).sum() + (self.penalty(notes, losses, seen, text) if self.training else 0.0)
@@ -66,7 +66,7 @@ class Classic(Network):
         if (vectors := bert.get("stack.words.weight")) is not None and vectors.shape == self.words.weight.shape:
             self.words.load_state_dict({"weight": vectors})
 
-    def pooled(self, visual: Visual) -> Tensor:
+    def pooled(self, visual: VisualFeatures) -> Tensor:
         return self.look(visual).pooled
 
     def flops(self, images: int, parts: int, tokens: int, sentences: int) -> float:
@@ -76,6 +76,6 @@ class Classic(Network):
         unread = sum(sizes.get(name, 0) for name in ("tower", "words", "head", "topic_head"))
         return 2 * (images * parts * encoder + tokens * (sum(sizes.values()) - encoder - unread))
 
-    def _losses(self, hidden: Tensor, text: Text, smoothing: float, policy: Policy | None = None) -> Tensor:
-        asked = self.dropout(hidden.index_select(0, text.asked))
+    def _losses(self, hidden: Tensor, text: PackedText, smoothing: float, policy: Policy | None = None) -> Tensor:
+        asked = self.dropout(hidden.index_select(0, text.target_indices))
         return self.head.losses(asked, self.words.weight, text.targets, smoothing, policy)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot, pad
 
-from vlp.data.visual import Visual, whole_boxes
+from vlp.data.media.tensors import VisualFeatures, whole_boxes
 from vlp.models.classic.layers import Lstm, normalised
-from vlp.models.config import Blueprint
-from vlp.models.dropout import Dropout
+from vlp.models.config import ModelSpec
+from vlp.kernels.dropout import Dropout
 from vlp.models.linear import Linear
 from vlp.models.projector import BOX_WAVES, box_waves, gist, mean_of
 
@@ -27,21 +27,21 @@ class Parts(nn.Module):
 
     centre: Tensor
 
-    def __init__(self, blueprint: Blueprint, columns: int) -> None:
+    def __init__(self, spec: ModelSpec, columns: int) -> None:
         """It reads that many of the features' first `columns`."""
         super().__init__()
-        width, self.columns = blueprint.stack.width, columns
-        self.register_buffer("centre", torch.zeros(blueprint.visual_width))
+        width, self.columns = spec.stack.width, columns
+        self.register_buffer("centre", torch.zeros(spec.visual_width))
         self.part = nn.Sequential(Linear(columns, width), nn.LayerNorm(width), nn.ReLU())
         self.whole = nn.Sequential(Linear(columns, width), nn.LayerNorm(width))
-        self.dropout = Dropout(blueprint.config.dropout)
+        self.dropout = Dropout(spec.config.dropout)
 
-    def forward(self, visual: Visual) -> Seen:
+    def forward(self, visual: VisualFeatures) -> Seen:
         visual = self.centred(visual)
         parts, pooled = self.part(visual.features), self.whole(self.dropout(gist(visual)))
         return Seen(self.dropout(parts), visual.shown, visual.boxes, pooled)
 
-    def centred(self, visual: Visual) -> Visual:
+    def centred(self, visual: VisualFeatures) -> VisualFeatures:
         features = visual.features[..., : self.columns] - self.centre[: self.columns]
         return visual._replace(features=features.to(self.part[0].weight.dtype))  # type: ignore[arg-type]
 
@@ -52,11 +52,11 @@ class Frames(Parts):
     The papers take a CNN's fully connected layer, which knows where things are. Here each cell is told its place.
     """
 
-    def __init__(self, blueprint: Blueprint, columns: int) -> None:
-        super().__init__(blueprint, columns)
-        self.place = Linear(BOX_WAVES, blueprint.stack.width)
+    def __init__(self, spec: ModelSpec, columns: int) -> None:
+        super().__init__(spec, columns)
+        self.place = Linear(BOX_WAVES, spec.stack.width)
 
-    def forward(self, visual: Visual) -> Seen:
+    def forward(self, visual: VisualFeatures) -> Seen:
         visual = self.centred(visual)
         features, whole = visual.features, visual.whole[:, None]
         members = _members(visual)  # [clips, frames, parts]
@@ -73,12 +73,12 @@ class Chunks(Frames):
     A chunk has √frames frames, not 8, and the encoder has none of the paper's optional attention.
     """
 
-    def __init__(self, blueprint: Blueprint, columns: int) -> None:
-        super().__init__(blueprint, columns)
-        width, self.size = blueprint.stack.width, max(2, math.ceil(math.sqrt(blueprint.config.frames)))
+    def __init__(self, spec: ModelSpec, columns: int) -> None:
+        super().__init__(spec, columns)
+        width, self.size = spec.stack.width, max(2, math.ceil(math.sqrt(spec.config.frames)))
         self.within, self.across = Lstm(width, width), Lstm(width, width)
 
-    def forward(self, visual: Visual) -> Seen:
+    def forward(self, visual: VisualFeatures) -> Seen:
         frames, valid, *_ = super().forward(visual)
         clips, spare = len(frames), -frames.shape[1] % self.size
         frames, valid = pad(frames, (0, 0, 0, spare)).reshape(-1, self.size, frames.shape[2]), pad(valid, (0, spare))
@@ -91,11 +91,11 @@ class Chunks(Frames):
         return Seen(chunks, valid, whole_boxes(*valid.shape).to(valid.device), last)
 
 
-def encoder_for(blueprint: Blueprint, columns: int) -> Parts:
-    return {"parts": Parts, "frames": Frames, "chunks": Chunks}[blueprint.config.encoder](blueprint, columns)
+def encoder_for(spec: ModelSpec, columns: int) -> Parts:
+    return {"parts": Parts, "frames": Frames, "chunks": Chunks}[spec.config.encoder](spec, columns)
 
 
-def _members(visual: Visual) -> Tensor:
+def _members(visual: VisualFeatures) -> Tensor:
     """A frame is a run of parts that have the same time."""
     if visual.times is None:
         return visual.shown[:, None]

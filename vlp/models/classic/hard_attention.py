@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from vlp.data.batch import Text
+from vlp.data.batch import PackedText
 from vlp.models.classic import temporal_attention
 from vlp.models.classic.encoders import Seen
 from vlp.models.linear import Linear
@@ -37,9 +37,9 @@ class Decoder(temporal_attention.Decoder):
         ]
         return torch.where(sampled, chosen, odds).to(parts.dtype) @ parts, torch.stack(notes, dim=2)
 
-    def penalty(self, notes: Tensor, losses: Tensor, seen: Seen, text: Text) -> Tensor:
+    def penalty(self, notes: Tensor, losses: Tensor, seen: Seen, text: PackedText) -> Tensor:
         """It is worth 0, and is there for its gradient."""
-        log_odds, entropy, expected = notes.index_select(0, text.asked).unbind(1)
+        log_odds, entropy, expected = notes.index_select(0, text.target_indices).unbind(1)
         surprise = losses.detach() - expected
         terms = REWARD_WEIGHT * (surprise.detach() * log_odds + surprise.square() / 2) - ENTROPY_WEIGHT * entropy
         total = (terms * text.weights).sum()

@@ -8,7 +8,7 @@ from vlp.models.attention import attend
 from vlp.models.classic import transformer
 from vlp.models.classic.encoders import Seen
 from vlp.models.classic.layers import in_heads
-from vlp.models.config import Blueprint
+from vlp.models.config import ModelSpec
 from vlp.models.linear import Linear
 
 SLOTS = 40
@@ -17,10 +17,10 @@ SLOTS = 40
 class MemoryLayer(transformer.EncoderLayer):
     """The parts also attend to learned keys and values, which are the same for every image."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        super().__init__(blueprint)
-        heads = blueprint.stack.heads
-        self.slots = nn.Parameter(0.3 * torch.randn(2, heads, SLOTS, blueprint.stack.width // heads))
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
+        heads = spec.stack.heads
+        self.slots = nn.Parameter(0.3 * torch.randn(2, heads, SLOTS, spec.stack.width // heads))
 
     def context(self, x: Tensor, seen: Seen) -> tuple[Tensor, ...]:
         *own, shown = super().context(x, seen)
@@ -34,10 +34,10 @@ class MemoryLayer(transformer.EncoderLayer):
 class MeshedLayer(transformer.DecoderLayer):
     """The words attend to every layer of the encoder, and a gate weighs what each gives."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        super().__init__(blueprint)
-        width = blueprint.stack.width
-        self.gates = nn.ModuleList(Linear(2 * width, width) for _ in range(blueprint.config.depth))
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
+        width = spec.stack.width
+        self.gates = nn.ModuleList(Linear(2 * width, width) for _ in range(spec.config.depth))
 
     def remember(self, encoded: list[Tensor]) -> transformer.Projected:
         return tuple(one for level in encoded for one in self.cross.project(level))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vlp.models.classic import transformer
 from vlp.models.classic.encoders import Seen
-from vlp.models.config import Blueprint
+from vlp.models.config import ModelSpec
 from vlp.models.linear import Linear
 
 _FREQUENCIES = 8
@@ -16,9 +16,9 @@ _FREQUENCIES = 8
 class GeometricLayer(transformer.EncoderLayer):
     """Each attention weight is multiplied by a function of the two boxes' relative place and size."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        super().__init__(blueprint)
-        self.geometry = Linear(4 * 2 * _FREQUENCIES, blueprint.stack.heads)
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
+        self.geometry = Linear(4 * 2 * _FREQUENCIES, spec.stack.heads)
 
     def context(self, x: Tensor, seen: Seen) -> tuple[Tensor, ...]:
         keys, values, shown = super().context(x, seen)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vlp.data.batch import Text
-from vlp.data.visual import Visual
+from vlp.data.batch import PackedText
+from vlp.data.media.tensors import VisualFeatures
 from vlp.models.captioner import State
 from vlp.models.classic.base import Classic
 from vlp.models.classic.encoders import Seen
@@ -43,7 +43,7 @@ class Recurrent(Classic):
     @abstractmethod
     def advance(self, word: Tensor, memory: Memory, carry: Carry) -> Step: ...
 
-    def start(self, visual: Visual, beams: int) -> State:
+    def start(self, visual: VisualFeatures, beams: int) -> State:
         memory, carry = self.begin(self.look(visual))
         return _State(memory, tuple(one.expand(-1, beams, -1) for one in carry))
 
@@ -51,7 +51,7 @@ class Recurrent(Classic):
         output, state.carry, _ = self.advance(self.embed(tokens), state.memory, state.carry)
         return output
 
-    def read(self, seen: Seen, text: Text) -> tuple[Tensor, Tensor | None]:
+    def read(self, seen: Seen, text: PackedText) -> tuple[Tensor, Tensor | None]:
         """With the longest sentence first, those that are still going are the first few, so no padding is computed."""
         order, going = _by_step(text)
         images = text.image_of_tokens[order[: going[0]]]
@@ -69,9 +69,9 @@ class Recurrent(Classic):
         )
 
 
-def _by_step(text: Text) -> tuple[Tensor, list[int]]:
+def _by_step(text: PackedText) -> tuple[Tensor, list[int]]:
     """The packed tokens of every sentence's first step, then of the second and so on; and how many each step has."""
-    positions = text.positions[: max(1, int((text.sentence >= 0).sum()))]
+    positions = text.positions[: max(1, int((text.sequence_ids >= 0).sum()))]
     sentence = (positions == 0).cumsum(dim=0) - 1
     rank = sentence.bincount().argsort(descending=True, stable=True).argsort()
     return (positions * len(rank) + rank[sentence]).argsort(), positions.bincount().tolist()

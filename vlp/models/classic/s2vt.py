@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vlp.data.visual import Visual
+from vlp.data.media.tensors import VisualFeatures
 from vlp.models.classic.encoders import Seen, encoder_for
 from vlp.models.classic.layers import Lstm, normalised
 from vlp.models.classic.recurrent import Carry, Memory, Recurrent, Step
@@ -37,13 +37,13 @@ class Decoder(Recurrent):
     """
 
     def build(self) -> None:
-        flow = self.blueprint.flow_width
-        self.projector = encoder_for(self.blueprint, self.blueprint.visual_width - flow)
-        self.encoder = encoder_for(self.blueprint, flow) if flow else None
+        flow = self.spec.flow_width
+        self.projector = encoder_for(self.spec, self.spec.visual_width - flow)
+        self.encoder = encoder_for(self.spec, flow) if flow else None
         self.stacks: Any = nn.ModuleList(Stack(self.width) for _ in range(2 if flow else 1))
         self.shares = nn.Parameter(torch.zeros(len(self.stacks)))
 
-    def look(self, visual: Visual) -> Seen:
+    def look(self, visual: VisualFeatures) -> Seen:
         """Each stream's frames lie side by side."""
         seen = self.projector(visual)
         if not self.encoder:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from vlp.data.batch import Text
+from vlp.data.batch import PackedText
 from vlp.models.classic.encoders import Seen
 from vlp.models.classic.layers import Lstm
 from vlp.models.classic.recurrent import Carry, Memory, Recurrent, Step
@@ -44,7 +44,7 @@ class Decoder(Recurrent):
         cell = self.lstm([word + self.input_share * ((word @ input_keys).softmax(dim=2) @ words)], carry)
         return Step(cell[0] + self.output_share * ((cell[0] @ output_keys).softmax(dim=2) @ squashed), cell)
 
-    def penalty(self, notes: None, losses: Tensor, seen: Seen, text: Text) -> Tensor:
+    def penalty(self, notes: None, losses: Tensor, seen: Seen, text: PackedText) -> Tensor:
         log_probs = self.bag_of_words(seen)
-        places = text.image_of_tokens[text.asked] * log_probs.shape[1] + text.targets.clamp(min=0)
+        places = text.image_of_tokens[text.target_indices] * log_probs.shape[1] + text.targets.clamp(min=0)
         return -WEIGHT * (log_probs.flatten().index_select(0, places).nan_to_num(neginf=0) * text.weights).sum()

@@ -5,16 +5,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vlp.data.batch import Text
-from vlp.data.visual import Visual
+from vlp.data.batch import PackedText
+from vlp.data.media.tensors import VisualFeatures
 from vlp.models.attention import attend
-from vlp.models.cache import Cache, Prefix
+from vlp.models.kv_cache import Cache, Prefix
 from vlp.models.captioner import State
 from vlp.models.classic.base import Classic
 from vlp.models.classic.encoders import Seen
 from vlp.models.classic.layers import halves_in_heads, in_heads
-from vlp.models.config import Blueprint
-from vlp.models.dropout import Dropout
+from vlp.models.config import ModelSpec
+from vlp.kernels.dropout import Dropout
 from vlp.models.linear import Linear
 from vlp.models.masks import image_mask, text_mask
 
@@ -39,10 +39,10 @@ class Attention(nn.Module):
 
 
 class EncoderLayer(nn.Module):
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        width, inner = blueprint.stack.width, blueprint.stack.inner_width
-        self.attention, self.dropout = Attention(width, blueprint.stack.heads), Dropout(blueprint.config.dropout)
+        width, inner = spec.stack.width, spec.stack.inner_width
+        self.attention, self.dropout = Attention(width, spec.stack.heads), Dropout(spec.config.dropout)
         self.feed_forward = nn.Sequential(Linear(width, inner), nn.ReLU(), Linear(inner, width))
         self.first_norm, self.last_norm = nn.LayerNorm(width), nn.LayerNorm(width)
 
@@ -58,10 +58,10 @@ class EncoderLayer(nn.Module):
 
 
 class DecoderLayer(EncoderLayer):
-    def __init__(self, blueprint: Blueprint) -> None:
-        super().__init__(blueprint)
-        self.cross = Attention(blueprint.stack.width, blueprint.stack.heads)
-        self.cross_norm = nn.LayerNorm(blueprint.stack.width)
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
+        self.cross = Attention(spec.stack.width, spec.stack.heads)
+        self.cross_norm = nn.LayerNorm(spec.stack.width)
 
     def remember(self, encoded: list[Tensor]) -> Projected:
         """Of the outputs of all the encoder's layers."""
@@ -96,19 +96,19 @@ class Decoder(Classic):
     decoder_layer: type[DecoderLayer] = DecoderLayer
 
     def build(self) -> None:
-        depth = range(self.blueprint.config.depth)
-        self.positions = nn.Embedding(self.blueprint.stack.positions, self.width)
-        self.encoder = nn.ModuleList(self.encoder_layer(self.blueprint) for _ in depth)
-        self.layers: Any = nn.ModuleList(self.decoder_layer(self.blueprint) for _ in depth)
+        depth = range(self.spec.config.depth)
+        self.positions = nn.Embedding(self.spec.stack.positions, self.width)
+        self.encoder = nn.ModuleList(self.encoder_layer(self.spec) for _ in depth)
+        self.layers: Any = nn.ModuleList(self.decoder_layer(self.spec) for _ in depth)
 
-    def read(self, seen: Seen, text: Text) -> tuple[Tensor, None]:
+    def read(self, seen: Seen, text: PackedText) -> tuple[Tensor, None]:
         x = self._embedded(text.tokens[text.rows], text.positions[text.rows], seen.pooled)
         mask = text_mask(text, 0, None)
         for layer, memory in zip(self.layers, self._memories(seen), strict=True):
             x = layer.write(x, layer.attention.project(x), mask, memory, seen.valid)
         return x.flatten(0, 1).index_select(0, text.places), None
 
-    def start(self, visual: Visual, beams: int) -> State:
+    def start(self, visual: VisualFeatures, beams: int) -> State:
         memories = self._memories(seen := self.look(visual))
         keys, values = ([own[0][:, :, :0] for own in memories] for _ in range(2))
         return _State(Cache(Prefix(keys, values, seen.pooled, None), beams), memories, seen.valid)

@@ -1,0 +1,82 @@
+"""The data settings that all finetuning recipes share."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+from vlp.data.entries import Entry
+from vlp.data.rules import DEFAULT_HOLD_OUT, MAX_HOLD_OUT
+from vlp.data.records import Split
+from vlp.data.splits import Splits, for_evaluation, for_training, media_identity, text_identity
+from vlp.train.setup import DataConfig
+from vlp.settings import at_least, may_change_on_resume, within
+
+
+@dataclass
+class FinetuneData(DataConfig, ABC):
+    """The data.
+
+    Args:
+        annotations: The file, or folder, that says what is in each image. Its own splits are used if it has any.
+        val_annotations: Separate validation data.
+        test_annotations: Separate test data.
+        hold_out: With no validation data, this share of the training images is used for it. With 0 nothing is
+            validated, and the last model is kept.
+        cache: Where a frozen tower's features are kept. By default in ~/.cache/vlp.
+        cache_gb: The most that may be there. Features that do not fit are computed at every step.
+    """
+
+    annotations: Path | None = may_change_on_resume(None)
+    val_annotations: Path | None = may_change_on_resume(None)
+    test_annotations: Path | None = may_change_on_resume(None)
+    hold_out: float = DEFAULT_HOLD_OUT
+    cache: Path | None = may_change_on_resume(None)
+    cache_gb: float = may_change_on_resume(30.0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        within(0, MAX_HOLD_OUT, "--data.", self, "hold_out")
+        at_least(0, "--data.", self, "cache_gb")
+
+    @property
+    def named(self) -> object | None:
+        """The data that the user named, or None for the built-in shapes."""
+        return self.annotations
+
+    @property
+    def annotation_files(self) -> dict[Split, Path]:
+        files: dict[Split, Path | None] = {
+            "train": self.annotations,
+            "val": self.val_annotations,
+            "test": self.test_annotations,
+        }
+        return {split: file for split, file in files.items() if file}
+
+    def read(self, training: bool, split: Split | None = None) -> Splits:
+        """Return the samples of each split. An evaluation names the `split` that it was asked for, if any."""
+        entries = self.entries(training)
+        if not entries:
+            return self.shapes()
+        if training:
+            return for_training(entries, self.hold_out, self.extras, self.rules)
+        has_val = "val" in entries or any(entry.split == "val" for entry in entries.get("train", ()))
+        if split in ("train", "val") and "train" in entries and not has_val:  # divide it as finetuning does
+            return for_training(self.entries(training=True), self.hold_out, rules=self.rules)
+        return for_evaluation(entries)
+
+    def identity(self, splits: Splits) -> dict[str, str]:
+        """Return, by flag, what tells this data from any other wherever its files lie."""
+        if not self.named:
+            return {"--data.annotations": "the built-in shapes"}
+        return {"--data.annotations": text_identity(splits), "the content of the pictures": media_identity(splits)}
+
+    def extras(self, train: list[Entry]) -> list[Entry]:
+        """What is trained on beside the annotations."""
+        return []
+
+    @abstractmethod
+    def entries(self, training: bool) -> dict[Split, list[Entry]]:
+        """What the flags name, by the split that each flag is for."""
+
+    @abstractmethod
+    def shapes(self) -> Splits: ...

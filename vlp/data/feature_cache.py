@@ -1,0 +1,144 @@
+"""A frozen tower's features, computed once.
+
+An entry is named for the content of its image, in a folder named for the tower's weights and settings. So a changed
+image or tower can only miss, and runs share what they have in common.
+"""
+
+import copy
+import hashlib
+import logging
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from pathlib import Path
+
+import torch
+from PIL import Image
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from tqdm import tqdm
+
+from vlp.data.batch import map_tensors
+from vlp.data.loader import Share
+from vlp.data.media.sources import Deferred, Media, Segment, VideoFile, present
+from vlp.data.sample import ListSource, Sample
+from vlp.data.media.tensors import VisualFeatures
+from vlp.errors import BadSample, UserError
+from vlp.models.vision_encoder import VisionEncoder
+from vlp.pretrained import Model
+from vlp.train.setup import evaluation_loader
+from vlp.system import write_atomically
+from vlp.distributed.world import World
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+class FeatureCache:
+    def __init__(self, root: Path, gigabytes: float, model: Model, dtype: torch.dtype, world: World) -> None:
+        assert model.network.tower
+        self._root, self._limit, self._model, self._dtype, self._world = root, gigabytes * 1e9, model, dtype, world
+        self._tower: VisionEncoder = model.network.tower
+        self._folder = root / self._tower_digest()
+
+    def fill(self, samples: Sequence[Sample], share: Share) -> Sequence[Sample]:
+        """The samples with their features in place of their pixels, or as they are if those would not fit."""
+        world = self._world
+        mine = range(world.rank, len(samples), world.size)
+        entries = dict(world.gather([(place, self._entry(samples[place].media)) for place in mine]))
+        places = {entry: place for place, entry in entries.items() if entry}  # one for samples that look the same
+        absent = world.run_on_main_process(lambda: sorted(place for entry, place in places.items() if not entry.exists()))
+        if absent and not world.run_on_main_process(lambda: self._has_room(len(absent))):
+            return samples
+        if absent:
+            log.info("Computing the frozen tower's features of %d samples, into %s", len(absent), self._root)
+            failed = self._compute([samples[place]._replace(key=entries[place]) for place in absent], share)
+            entries = {place: None if entry in failed else entry for place, entry in entries.items()}
+        # An unreadable sample stays as it is, to be named and counted when its turn comes.
+        return [
+            sample._replace(media=Deferred(partial(_read, entry))) if (entry := entries[place]) else sample
+            for place, sample in enumerate(samples)
+        ]
+
+    def _compute(self, samples: list[Sample], share: Share) -> set[Path]:
+        """Write each sample's features to its key. Returns the keys that could not be read."""
+        tower = copy.deepcopy(self._tower).to(self._world.device, self._dtype).eval()
+        frames = self._model.image_processor.frames
+        loader = evaluation_loader(
+            ListSource(samples), self._model, share._replace(micro_batch_size=max(1, 32 // frames))
+        )
+        failed = []
+        shown = None if self._world.is_main_process else True
+        batches = self._world.watchdog.watched(loader.one_pass())
+        for batch in tqdm(batches, total=loader.schedule.steps_per_epoch, disable=shown, leave=False):
+            with torch.no_grad():
+                visual = map_tensors(torch.Tensor.cpu, tower(batch.to(self._world.device).inputs))
+            for row, (place, entry) in enumerate(zip(batch.places, batch.keys, strict=False)):
+                if entry is None:
+                    failed.append(samples[place].key)
+                    continue
+                parts = {
+                    name: part[row : row + 1].clone() for name, part in visual._asdict().items() if part is not None
+                }
+                write_atomically(entry, save(parts))
+        return set(self._world.gather(failed))
+
+    def _has_room(self, entries: int) -> bool:
+        frames, shape = self._model.image_processor.frames, self._tower.shape
+        needed = (
+            entries * frames * (shape.extra + self._tower.cells(frames)) * (shape.width * self._dtype.itemsize + 20)
+        )
+        used = sum(file.stat().st_size for file in self._root.glob("*/*/*.safetensors"))
+        if used + needed > self._limit:
+            log.warning(
+                "The tower runs at every step: its features (%.1f GB, beside %.1f GB in %s) would pass --data.cache_gb",
+                *(needed / 1e9, used / 1e9, self._root),
+            )
+        return used + needed <= self._limit
+
+    def _tower_digest(self) -> str:
+        tower, image_processor = self._tower, self._model.image_processor
+        settings = (
+            tower.config.tower,
+            tower.config.tower_options,
+            tower.shape,
+            tower.pool(1),
+            tower.pool(image_processor.frames),
+        )
+        digest = hashlib.sha256(repr((FORMAT_VERSION, settings, image_processor, self._dtype)).encode())
+        for weight in tower.state_dict().values():
+            digest.update(weight.flatten().view(torch.uint8).numpy())
+        return digest.hexdigest()[:24]
+
+    def _entry(self, media: Media) -> Path | None:
+        try:
+            name = _content_digest(media)
+        except (BadSample, OSError):
+            return None
+        return self._folder / name[:2] / f"{name[2:32]}.safetensors"
+
+
+def _content_digest(media: Media) -> str:
+    content: object = present(media)
+    if isinstance(content, Segment):
+        content = (_content_digest(content.clip), content.start, content.stop)
+    content = content.source if isinstance(content, VideoFile) else content
+    if isinstance(content, Path):
+        return _file_digest(content, content.stat().st_ctime_ns)
+    if isinstance(content, Image.Image):
+        content = repr(content.size).encode() + content.tobytes()
+    return hashlib.sha256(content if isinstance(content, bytes) else repr(content).encode()).hexdigest()
+
+
+@lru_cache(maxsize=1)  # a long video's segments come one after another
+def _file_digest(path: Path, changed: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _read(entry: Path) -> VisualFeatures:
+    try:
+        return VisualFeatures(**load(entry.read_bytes()))
+    except (FileNotFoundError, SafetensorError):
+        entry.unlink(missing_ok=True)
+        raise UserError(f"the cached features {entry} are gone or damaged; the same command makes them again") from None

@@ -1,0 +1,138 @@
+"""Pretraining's data: shards, a mixture of them, or the built-in shapes."""
+
+import logging
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from vlp.data.copies import copied_shards
+from vlp.data.fingerprints import local_shards_fingerprint, remote_shards_fingerprint, short_digest
+from vlp.data.mixture import Mixture
+from vlp.data.shards.redact import parts_of, redacted
+from vlp.data.shards.remote import DEFAULT_TIMEOUT, Remote
+from vlp.data.rules import FIRST_RULES
+from vlp.data.shapes.samples import Shapes
+from vlp.data.shards.listing import Counted, list_shards
+from vlp.data.shards.source import ShardSource
+from vlp.data.sample import FirstOf, ListSource, Source
+from vlp.errors import UserError, some
+from vlp.train.setup import DataConfig
+from vlp.settings import at_least, may_change_on_resume
+from vlp.distributed.world import World
+
+log = logging.getLogger(__name__)
+
+
+class Sources(NamedTuple):
+    train: Source
+    val: Source | None
+    identity: dict[str, str]  # tells the training data from any other, wherever it lies
+
+
+@dataclass
+class ShardsConfig(DataConfig):
+    """The data.
+
+    Args:
+        shards: WebDataset shards: a brace pattern of paths, URLs or pipe: commands, a glob or a folder. Join several
+            sources with `::`.
+        weights: Each source's share of the samples, as in 3::1. Without them, a pass has every sample once.
+        val_shards: Held-out shards, for the validation loss and sample captions. They are never trained on, even if
+            --data.shards names them or copies of them.
+        val_samples: How many of their samples are used.
+        captions_per_image: Of an image with more, each pass takes this many at random.
+        remote_timeout: The seconds that a transfer may go with no new bytes, before it is tried again.
+        skip_uncounted: Go on where a shard holds more samples than its count file says, and leave those out.
+    """
+
+    shards: str | None = may_change_on_resume(None)
+    weights: str | None = None
+    val_shards: str | None = may_change_on_resume(None)
+    val_samples: int = may_change_on_resume(2048)
+    captions_per_image: int = 5
+    remote_timeout: float = may_change_on_resume(DEFAULT_TIMEOUT)
+    skip_uncounted: bool = may_change_on_resume(False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_least(1, "--data.", self, "val_samples", "captions_per_image")
+        at_least(0.1, "--data.", self, "remote_timeout")
+
+    def open(self, batch_size: int, seed: int, world: World) -> Sources:
+        if not self.shards:
+            val = ListSource(Shapes("val", min(256, self.val_samples)))
+            return Sources(
+                ListSource(Shapes("train", self.scenes), seed), val, {"--data.shards": "the built-in shapes"}
+            )
+        patterns = parts_of(self.shards) if self.weights else [self.shards]
+        weights = self._weights(len(patterns))
+        lists = [self._listed(pattern, world) for pattern in patterns]
+        val_shards = self._listed(self.val_shards, world) if self.val_shards else []
+        if val_shards:
+            lists = [world.run_on_main_process(partial(self._without_copies, shards, val_shards)) for shards in lists]
+        sources = [ShardSource(shards, batch_size, seed, self.skip_uncounted, self.rules) for shards in lists]
+        for pattern, source, weight in zip(patterns, sources, weights, strict=False):
+            share = float(weight / sum(weights))
+            passes = share * sum(map(len, sources)) / len(source)
+            log.info("%s: %.1f%% of the samples, %.2f passes an epoch", redacted(pattern), 100 * share, passes)
+        held_out = None
+        if val_shards:
+            held_out = FirstOf(ShardSource(val_shards, 1, 0, self.skip_uncounted, self.rules), self.val_samples)
+        train = Mixture(sources, weights, batch_size) if len(sources) > 1 else sources[0]
+        return Sources(train, held_out, world.run_on_main_process(partial(_identity, lists)))
+
+    def _listed(self, pattern: str, world: World) -> list[Counted]:
+        return world.run_on_main_process(partial(list_shards, pattern, self.remote_timeout, self.rules))
+
+    def _without_copies(self, shards: list[Counted], val_shards: list[Counted]) -> list[Counted]:
+        """Return the shards of one source that are not also validated on, and name the others."""
+        copies = copied_shards(shards, val_shards)
+        if not copies:
+            return shards
+        names = sorted(map(str, copies))
+        if self.rules == FIRST_RULES:
+            log.warning("This run began with validation shards in training, and keeps them: %s", some(names, most=100))
+            return shards
+        kept = [shard for shard in shards if shard.location not in copies]
+        if not kept:
+            raise UserError(
+                f"a source in --data.shards holds only shards that are in --data.val_shards too ({some(names)}); "
+                "validate on other shards, such as those of `vlp shard --split val`"
+            )
+        log.warning("left %d shards out of training that are in --data.val_shards: %s", len(names), some(names, 100))
+        return kept
+
+    def _weights(self, sources: int) -> list[Fraction]:
+        if not self.weights:
+            return []
+        try:
+            weights = [Fraction(weight) for weight in re.split(r"[:,\s]+", self.weights.strip("[] "))]
+        except (ValueError, ZeroDivisionError):
+            weights = []
+        if len(weights) != sources or min(weights) <= 0:
+            raise UserError(
+                f"--data.weights needs a number above 0 for each of the {sources} sources that `::` joins in "
+                f"--data.shards, as in 3::1; not {self.weights}"
+            )
+        return weights
+
+
+def _identity(lists: list[list[Counted]]) -> dict[str, str]:
+    every = [shard for shards in lists for shard in shards]
+    named = [[(location.name, samples) for location, samples in shards] for shards in lists]
+    total = sum(shard.samples for shard in every)
+    identity = {"--data.shards": f"{total:,} samples in {len(every):,} shards ({short_digest(named)})"}
+    files = [location for location, _ in every if isinstance(location, Path)]
+    remotes = [location for location, _ in every if isinstance(location, Remote)]
+    # Shards may move to or from a server, and a fact that a run's record lacks is not compared.
+    if not remotes:
+        sizes = [file.stat().st_size for file in files]
+        identity["the size of --data.shards"] = f"{sum(sizes):,} bytes ({short_digest(sizes)})"
+    if files:
+        identity[f"the content of {len(files):,} local --data.shards"] = local_shards_fingerprint(files)
+    if remotes:
+        identity[f"the content of {len(remotes):,} remote --data.shards"] = remote_shards_fingerprint(remotes)
+    return identity

@@ -1,0 +1,76 @@
+"""Which members of a shard make up each sample."""
+
+from collections import defaultdict
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from vlp.data.files import FEATURE_SUFFIXES, HEIF_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from vlp.data.rules import CURRENT_RULES, FIRST_RULES
+from vlp.data.shards.tar import members
+
+IMAGE, CLIP, FEATURES, TEXT, JSON = range(5)
+_HEIF = 5  # This role lasts only until it is known whether the sample has another image.
+REPEAT = b"\0"  # after a key that an earlier sample has, with a number; no file name holds it
+
+_SUFFIXES = (IMAGE_SUFFIXES - HEIF_SUFFIXES, VIDEO_SUFFIXES, FEATURE_SUFFIXES, {".txt"}, {".json"}, HEIF_SUFFIXES)
+_ROLES = {suffix[1:].encode(): role for role, suffixes in enumerate(_SUFFIXES) for suffix in suffixes}
+
+
+class Contents(NamedTuple):
+    keys: np.ndarray  # [samples] of bytes
+    spans: np.ndarray  # [samples, role, offset and size]
+    damage: np.ndarray  # of str: what is wrong with the archive
+
+    @classmethod
+    def find(cls, descriptor: int, rules: int = CURRENT_RULES) -> "Contents":
+        """A sample is the members that share a name up to its last dot, wherever they lie. Others are never opened."""
+        spans: dict[bytes, list[int]] = defaultdict(lambda: [0] * 2 * len(_SUFFIXES))
+        repeats: dict[bytes, bytes] = {}
+        damage: list[str] = []
+        for name, offset, size in members(descriptor, damage):
+            stem, _, suffix = name.rpartition(b".")
+            role = _ROLES.get(suffix.lower())
+            if role is None or stem.rpartition(b"/")[2].startswith((b".", b"__")):
+                continue
+            if role == _HEIF and rules == FIRST_RULES:
+                continue
+            span = spans[repeats.get(stem, stem)]
+            if span[2 * role]:  # the key is used again, by a sample of its own
+                repeats[stem] = b"%s%s%d" % (stem, REPEAT, len(spans))
+                span = spans[repeats[stem]]
+            span[2 * role], span[2 * role + 1] = offset, size
+        _take_heif_as_image(spans)
+        _join_halves(spans)
+        table = np.array(list(spans.values()), dtype=np.int64).reshape(-1, len(_SUFFIXES), 2)[:, :_HEIF]
+        return cls(np.array(list(spans), dtype=bytes), table, np.array(damage, dtype=str))
+
+    @classmethod
+    def load(cls, file: BinaryIO) -> "Contents":
+        return cls(*(np.load(file) for _ in cls._fields))
+
+    def save(self, file: BinaryIO) -> None:
+        for array in self:
+            np.save(file, array)
+
+
+def _take_heif_as_image(spans: dict[bytes, list[int]]) -> None:
+    """Make a HEIF file its sample's image, unless it is the original beside a JPEG or other copy."""
+    for span in spans.values():
+        if not span[2 * IMAGE]:
+            span[2 * IMAGE : 2 * IMAGE + 2] = span[2 * _HEIF :]
+        span[2 * _HEIF :] = 0, 0
+
+
+def _join_halves(spans: dict[bytes, list[int]]) -> None:
+    """Apply WebDataset's own rule, that a key ends at the first dot, to names that make no whole sample.
+
+    So `1.image.jpg` goes with `1.caption.txt`, and `1.mask.png` beside `1.jpg` and `1.txt` is not a sample.
+    """
+    dotted = ((key, span) for key, span in spans.items() if b"." in key.rpartition(b"/")[2])
+    for key in [key for key, span in dotted if not (any(span[: 2 * TEXT]) and any(span[2 * TEXT :]))]:
+        folder, slash, name = key.rpartition(b"/")
+        half, whole = spans.pop(key), spans[folder + slash + name.partition(b".")[0]]
+        for role in range(0, len(half), 2):
+            if not whole[role]:
+                whole[role : role + 2] = half[role : role + 2]

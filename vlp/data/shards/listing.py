@@ -1,0 +1,132 @@
+"""Which shards a pattern names, and how many samples each holds."""
+
+import glob
+import hashlib
+import json
+import logging
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from braceexpand import braceexpand
+
+from vlp.data.files import walk
+from vlp.data.shards.redact import is_remote, parts_of, redacted
+from vlp.data.shards.remote import DEFAULT_TIMEOUT, Remote
+from vlp.data.rules import CURRENT_RULES
+from vlp.data.shards.reader import Location, Shard
+from vlp.data.shards.unfinished import refuse_unfinished
+from vlp.errors import UserError, some
+from vlp.system import cache_folder, usable_cores, write_atomically
+
+log = logging.getLogger(__name__)
+
+_REQUESTS_AT_ONCE = 32
+
+
+class Counted(NamedTuple):
+    location: Location
+    samples: int
+
+
+def list_shards(pattern: str, timeout: float = DEFAULT_TIMEOUT, rules: int = CURRENT_RULES) -> list[Counted]:
+    """Return the shards that hold any samples, with their counts."""
+    counts = published_counts(find_shards(pattern, timeout))
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:  # this also finds a remote shard that is missing
+        asked = [location for location in counts if counts[location] is None or isinstance(location, Remote)]
+        entries = dict(zip(asked, threads.map(partial(_cache_entry, rules=rules), asked), strict=True))
+    counts |= {
+        shard: int(entry.read_text()) for shard, entry in entries.items() if not counts[shard] and entry.exists()
+    }
+    if unknown := [location for location, count in counts.items() if count is None]:
+        log.info("Counting the samples in %d shards that have no count file", len(unknown))
+        with ProcessPoolExecutor(min(len(unknown), usable_cores())) as pool:
+            counted = pool.map(partial(_count, rules=rules), unknown)
+            for location, (count, damage) in zip(unknown, counted, strict=True):
+                counts[location] = _noted(location, count, damage, entries[location])
+    if empty := [location for location, count in counts.items() if not count]:
+        if len(empty) == len(counts):
+            raise UserError(f"there are no samples in {some(empty)}; `vlp shard` writes shards")
+        log.warning("These shards hold no samples: %s", some(empty, most=100))
+    return [Counted(location, count) for location, count in counts.items() if count]
+
+
+def find_shards(pattern: str, timeout: float = DEFAULT_TIMEOUT) -> list[Location]:
+    """The shards of a brace pattern, a glob or a folder, or of several joined by `::`."""
+    try:
+        names = [name for part in parts_of(pattern) for name in braceexpand(part, escape=False)]
+    except ValueError:
+        raise UserError(f"the braces in the shard pattern {redacted(pattern)} do not pair up") from None
+    matches = {name: [Remote(name, timeout)] if is_remote(name) else _matches(Path(name)) for name in names}
+    if missing := [name for name, found in matches.items() if not found]:
+        raise UserError(f"no shard is at {some(map(redacted, missing))}; check the path or the pattern")
+    # A shard that is named twice is still read once a pass.
+    every: list[Location] = [shard for found in matches.values() for shard in found]
+    refuse_unfinished(shard for shard in every if isinstance(shard, Path))
+    return list({shard.resolve() if isinstance(shard, Path) else shard: shard for shard in every}.values())
+
+
+def published_counts(shards: list[Location]) -> dict[Location, int | None]:
+    """The count that img2dataset or `vlp shard` left beside each shard, else the one listed for its folder."""
+    folders = {shard: shard.with_name("sizes.json") for shard in shards}
+    listed = {folder: _folder_counts(shard) for folder, shard in {b: a for a, b in folders.items()}.items()}
+
+    def count(shard: Location) -> int | None:
+        stats = _read_json(shard.with_name(f"{shard.name.rpartition('.')[0]}_stats.json"))
+        stated = stats.get("successes", listed[folders[shard]].get(shard.name))
+        if stated is not None and not str(stated).isdecimal():
+            raise UserError(f"the count file beside {shard} gives {stated!r} samples; mend or delete it")
+        return int(stated or 0) or None  # an empty shard is quick to count
+
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
+        return dict(zip(shards, threads.map(count, shards), strict=True))
+
+
+def _matches(path: Path) -> list[Path]:
+    if (path := path.expanduser()).is_file():
+        return [path]
+    found = [path] if path.is_dir() else [Path(name) for name in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
+    return [shard for shard in walk(found, frozenset({".tar"})) if shard.suffix.lower() == ".tar"]
+
+
+def _folder_counts(shard: Location) -> dict[str, Any]:
+    """Counts by file name, from open_clip's `sizes.json` and timm's `_info.json`."""
+    counts = _read_json(shard.with_name("sizes.json"))
+    for split in _read_json(shard.with_name("_info.json")).get("splits", {}).values():
+        counts.update(zip(split.get("filenames", ()), split.get("shard_lengths", ()), strict=False))
+    return counts
+
+
+def _read_json(file: Location | None) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_if_there() if isinstance(file, Remote) else file.read_bytes())) if file else {}
+    except FileNotFoundError:
+        return {}
+    except (ValueError, TypeError):
+        if isinstance(file, Remote):  # servers answer in many ways for a file that is not there
+            return {}
+        raise UserError(f"the count file {file} is damaged; delete it, and the samples will be counted") from None
+
+
+def _cache_entry(shard: Location, rules: int) -> Path:
+    if isinstance(shard, Remote):
+        identity = f"{shard.address}:{shard.version()}"
+    else:
+        identity = f"{shard.resolve()}:{shard.stat().st_size}:{shard.stat().st_mtime_ns}"
+    return cache_folder() / f"counts-{rules}" / hashlib.sha256(identity.encode(errors="replace")).hexdigest()
+
+
+def _count(location: Location, rules: int) -> tuple[int, list[str]]:
+    shard = Shard(location, rules)
+    return len(shard), shard.damage
+
+
+def _noted(location: Location, count: int, damage: list[str], entry: Path) -> int:
+    if damage:
+        log.warning("%s: %s; %d samples are left in it", location, some(damage), count)
+        return count and count + 1  # the slot stands for what is lost, so that every pass names and counts it
+    with suppress(OSError):  # with no place for a cache, the next run counts again
+        write_atomically(entry, str(count).encode())
+    return count

@@ -1,0 +1,102 @@
+"""The samples of one WebDataset shard."""
+
+import io
+import json
+import os
+import weakref
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+from vlp.data.shards.contents import CLIP, FEATURES, IMAGE, JSON, REPEAT, TEXT, Contents
+from vlp.data.media.features import read_features
+from vlp.data.media.sources import Deferred, Present, VideoFile
+from vlp.data.shards.remote import Remote
+from vlp.data.rules import CURRENT_RULES, FIRST_RULES
+from vlp.data.sample import Sample
+from vlp.data.shards.spool import SharedFile
+from vlp.data.text.cleaning import split_lines
+from vlp.errors import BadSample
+
+MAX_MEMBER_BYTES = 1 << 30
+
+Location = Path | Remote
+
+
+class Shard:
+    """Finds the samples from the tar's headers, and reads only those that it is asked for.
+
+    All readers on a node share one walk of the headers, and one copy of a remote shard.
+    """
+
+    def __init__(self, location: Location, rules: int = CURRENT_RULES) -> None:
+        self.location, self._rules = location, rules
+        if isinstance(location, Remote):
+            self._file: SharedFile | BinaryIO = SharedFile(location.address, location.download)
+        else:
+            self._file = location.open("rb", buffering=0)
+            weakref.finalize(self, self._file.close)
+        status = os.fstat(tar := self._file.fileno())
+        identity = f"{location} {status.st_dev} {status.st_ino} {status.st_size} {status.st_ctime_ns} {rules}"
+        self._listing = SharedFile(identity, lambda listing: Contents.find(tar, rules).save(listing))
+        self._contents = Contents.load(io.BytesIO(self._listing.read()))
+        self.damage: list[str] = self._contents.damage.tolist()
+
+    def __len__(self) -> int:
+        return len(self._contents.keys)
+
+    def key(self, number: int) -> str:
+        return self._contents.keys[number].partition(REPEAT)[0].decode(errors="replace")
+
+    def name(self, number: int) -> str:
+        """The shard and the key, with a number where the key is used more than once."""
+        return f"{self.location}:{self._contents.keys[number].replace(REPEAT, b'#').decode(errors='replace')}"
+
+    def captions(self, number: int) -> tuple[str, ...]:
+        return _captions(self._member(number, TEXT), self._member(number, JSON), self._rules)
+
+    def read(self, number: int) -> Sample:
+        if number >= len(self):
+            reason = self.damage[-1] if self.damage else f"it holds only {len(self):,} samples, fewer than its count"
+            raise BadSample(f"{self.location}, sample {number + 1:,}: {reason}")
+        try:
+            return Sample(self.name(number), Deferred(partial(self.media, number)), self.captions(number))
+        except BadSample as fault:
+            raise BadSample(f"{self.name(number)}: {fault}") from None
+
+    def media(self, number: int) -> Present:
+        if clip := self._member(number, CLIP):
+            return VideoFile(clip)
+        if image := self._member(number, IMAGE):
+            return image
+        if features := self._member(number, FEATURES):
+            return read_features(features)
+        raise BadSample("it has no image")
+
+    def _member(self, number: int, role: int) -> bytes:
+        offset, size = self._contents.spans[number, role].tolist()
+        if size > MAX_MEMBER_BYTES:
+            raise BadSample(f"a member is larger than {MAX_MEMBER_BYTES:,} bytes")
+        return os.pread(self._file.fileno(), size, offset) if size else b""
+
+
+def _captions(text_member: bytes, json_member: bytes, rules: int) -> tuple[str, ...]:
+    """A list in the `.json` comes first, then the `.txt` with a caption a line, then one caption in the `.json`."""
+    try:
+        text = text_member.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise BadSample("its caption is not UTF-8") from None
+    listed = _listed_captions(json_member)
+    if isinstance(listed, list):
+        return tuple(caption for caption in listed if isinstance(caption, str))
+    if isinstance(listed, str) and text.strip() in ("", listed.strip()):  # one caption, even with a line break in it
+        return (listed,)
+    return tuple(text.splitlines() if rules == FIRST_RULES else split_lines(text))
+
+
+def _listed_captions(json_member: bytes) -> object:
+    try:
+        record = json.loads(json_member)
+        return record.get("captions") or record.get("caption") or record.get("text")
+    except (ValueError, AttributeError, RecursionError):  # the .txt may still have the caption
+        return None

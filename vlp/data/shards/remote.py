@@ -1,0 +1,200 @@
+"""Shards behind `http(s)://` or `pipe:`."""
+
+import asyncio
+import io
+import logging
+import os
+import re
+import select
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, BinaryIO, TypeVar
+
+from vlp.data.shards.redact import HIDDEN, redacted, scrubbed
+from vlp.errors import UserError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Sink = Callable[[bytes], None]
+
+PAUSES = (1, 2, 4, 8)  # seconds before each retry
+DEFAULT_TIMEOUT = 60.0
+MAX_SHARD_BYTES = 100 * 10**9
+_MAX_SIDECAR_BYTES = 10**8
+_FILE_NAME = re.compile(r"""[^\s/'"=:]+\.tar(?![\w.])""", re.IGNORECASE)
+
+
+class _Broken(Exception):
+    """A transfer that may work if it is tried again."""
+
+
+class _Refused(_Broken):
+    """One that will not."""
+
+
+class _Enough(Exception):
+    """This ends a transfer of which only the start is wanted."""
+
+
+@dataclass(frozen=True)
+class Remote:
+    address: str = field(repr=False)
+    timeout: float = DEFAULT_TIMEOUT  # the seconds that a transfer may go with no new bytes
+
+    def __post_init__(self) -> None:
+        if HIDDEN in self.address:
+            raise UserError(f"{self} has had its credentials taken out; give the flag again, in full")
+        if not self.address.lower().startswith(("pipe:", "http://", "https://")):
+            raise UserError(f"{self} needs a command that prints it, such as 'pipe:aws s3 cp s3://bucket/00000.tar -'")
+
+    def __str__(self) -> str:
+        return redacted(self.address)
+
+    @property
+    def name(self) -> str:
+        names = _FILE_NAME.findall(str(self))
+        return names[-1] if names else str(self)
+
+    def with_name(self, name: str) -> "Remote | None":
+        """The file of that name beside the shard."""
+        return replace(self, address=self.address.replace(self.name, name)) if _FILE_NAME.search(str(self)) else None
+
+    def read_if_there(self) -> bytes:
+        content = io.BytesIO()
+        try:
+            self._transfer(_limited(content, _MAX_SIDECAR_BYTES))
+        except _Broken:
+            return b""
+        return content.getvalue()
+
+    def first_bytes(self, count: int) -> bytes:
+        """Return the start of the shard, and transfer no more of it."""
+
+        def attempt() -> bytes:
+            start = bytearray()
+
+            def keep(piece: bytes) -> None:
+                start.extend(piece)
+                if len(start) >= count:
+                    raise _Enough
+
+            with suppress(_Enough):
+                self._transfer(keep)
+            return bytes(start[:count])
+
+        return self._retried(attempt)
+
+    def version(self) -> str:
+        """What changes when the shard does, as far as that can be told with no transfer. A missing one is an error."""
+        if self.address.startswith("pipe:"):
+            return ""
+        headers = self._retried(lambda: asyncio.run(_get(self.address, self.timeout, None)))
+        return repr([headers.get(name) for name in ("ETag", "Last-Modified", "Content-Range", "Content-Length")])
+
+    def download(self, file: BinaryIO) -> None:
+        """A tar with no end mark is fetched again. If it is the same every time, the shard itself is damaged."""
+        lengths: list[int] = []
+
+        def attempt() -> None:
+            file.seek(0)
+            file.truncate()
+            self._transfer(_limited(file, MAX_SHARD_BYTES))
+            lengths.append(length := file.tell())
+            file.seek(max(0, length - 1024))
+            always_so = length > 0 and lengths == [length] * (1 + len(PAUSES))
+            if (length % 512 or file.read() != bytes(1024)) and not always_so:
+                raise _Broken(f"it ended after {length:,} bytes, before the end of the archive")
+
+        self._retried(attempt)
+
+    def _retried(self, attempt: Callable[[], T]) -> T:
+        pauses = iter(PAUSES)
+        while True:
+            try:
+                return attempt()
+            except _Broken as error:
+                if (pause := next(pauses, None)) is None or isinstance(error, _Refused):
+                    raise UserError(f"cannot read {self}: {error}") from None
+                log.warning("%s: %s; trying again in %g s", self, error, pause)
+                time.sleep(pause)
+
+    def _transfer(self, sink: Sink) -> None:
+        if self.address.startswith("pipe:"):
+            _run(self.address.removeprefix("pipe:"), self.timeout, sink)
+        else:
+            asyncio.run(_get(self.address, self.timeout, sink))
+
+
+def _limited(file: BinaryIO, most: int) -> Sink:
+    def write(piece: bytes) -> None:
+        if file.tell() + len(piece) > most:
+            raise _Refused(f"it is larger than {most:,} bytes")
+        try:
+            file.write(piece)
+        except OSError as error:
+            raise _Refused(f"{error.strerror} in {tempfile.gettempdir()}; set TMPDIR to a larger disk") from None
+
+    return write
+
+
+async def _get(url: str, timeout: float, sink: Sink | None) -> Any:
+    """Returns the headers. With no `sink`, only one byte is asked for: signed links refuse HEAD."""
+    import aiohttp
+
+    limits = aiohttp.ClientTimeout(connect=timeout, sock_read=timeout)
+    try:
+        async with (
+            aiohttp.ClientSession(timeout=limits, trust_env=True) as session,
+            session.get(url, headers={} if sink else {"Range": "bytes=0-0"}) as reply,
+        ):
+            if not reply.ok:
+                passing = reply.status >= 500 or reply.status in (408, 429)
+                raise (_Broken if passing else _Refused)(f"the server answered {reply.status} {reply.reason}")
+            while sink and (piece := await reply.content.readany()):
+                sink(piece)
+            return reply.headers
+    except TimeoutError:
+        raise _Broken(f"nothing came for {timeout:g} s (--data.remote_timeout)") from None
+    except aiohttp.ClientError as error:
+        raise _Broken(getattr(error, "strerror", None) or f"the transfer broke ({type(error).__name__})") from None
+    except ValueError:  # its message repeats the URL
+        raise _Refused("it is not a valid URL") from None
+
+
+def _run(command: str, timeout: float, sink: Sink) -> None:
+    with tempfile.TemporaryFile() as complaints:
+        shell = ["bash", "-o", "pipefail", "-c", command]
+        # In a session of its own, all that it starts can be ended at once, and Ctrl-C does not break a transfer.
+        with subprocess.Popen(
+            shell, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=complaints, start_new_session=True
+        ) as process:
+            try:
+                _drain(process, timeout, sink)
+            except subprocess.TimeoutExpired:
+                raise _Broken(f"nothing came for {timeout:g} s (--data.remote_timeout)") from None
+            finally:
+                if process.returncode is None:
+                    with suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
+        if process.returncode:
+            complaints.seek(0)
+            said = scrubbed(complaints.read().decode(errors="replace").strip().rpartition("\n")[2], f"pipe:{command}")
+            raise _Broken(f"the command ended with status {process.returncode}" + (f" ({said})" if said else ""))
+
+
+def _drain(process: subprocess.Popen[bytes], timeout: float, sink: Sink) -> None:
+    assert process.stdout
+    output = select.poll()
+    output.register(process.stdout, select.POLLIN)
+    while output.poll(1000 * timeout):
+        if not (piece := os.read(process.stdout.fileno(), 1 << 20)):
+            process.wait(timeout)
+            return
+        sink(piece)
+    raise subprocess.TimeoutExpired("", timeout)

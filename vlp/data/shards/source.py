@@ -1,0 +1,100 @@
+"""Shards as a source of samples."""
+
+import logging
+import os
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import lru_cache
+
+from vlp.data.sampler import BLOCK, LaneOrder, chunk_and_lanes
+from vlp.data.shards.remote import Remote
+from vlp.data.rules import CURRENT_RULES
+from vlp.data.shards.reader import Location, Shard
+from vlp.data.shards.listing import Counted
+from vlp.data.sample import Sample
+from vlp.errors import UserError, some
+from vlp.system import allow_many_open_files
+
+log = logging.getLogger(__name__)
+
+
+def kept_for(batch_size: int) -> int:
+    """For how many places of the run a shard stays open after it was last wanted.
+
+    A lane reads from two shards for the length of a block, and a worker takes only some of the steps.
+    """
+    return 4 * BLOCK * chunk_and_lanes(batch_size)[1]
+
+
+@dataclass
+class _Held:
+    shard: Future[Shard]
+    wanted_at: int  # the latest position in the run
+    process: int  # that opens it
+
+
+class ShardSource:
+    """Reads shards in lane order. It holds no images, only the tables of contents of the shards that it is in.
+
+    While a lane is in one remote shard, the next is fetched.
+    """
+
+    def __init__(
+        self,
+        shards: list[Counted],
+        batch_size: int,
+        seed: int,
+        skip_uncounted: bool = False,
+        rules: int = CURRENT_RULES,
+    ) -> None:
+        allow_many_open_files()
+        counts = [shard.samples for shard in shards]
+        self._shards, self._total, self._skip_uncounted = shards, sum(counts), skip_uncounted
+        self._rules = rules
+        self._order = lru_cache(maxsize=2)(lambda epoch: LaneOrder(counts, batch_size, seed, epoch))
+        self._held: dict[int, _Held] = {}
+        chunk, lanes = chunk_and_lanes(batch_size)
+        self._patience = kept_for(batch_size)
+        is_remote = any(isinstance(shard.location, Remote) for shard in shards)
+        self._ahead = is_remote * (self._total // len(shards) // 2 // chunk) * chunk * lanes  # half a shard, same lane
+
+    def __len__(self) -> int:
+        return self._total
+
+    def read(self, epoch: int, place: int) -> Sample:
+        order, position = self._order(epoch), epoch * self._total + place
+        index, number = order.locate(place)
+        shard = self._hold(index, position, position).result()
+        if self._ahead and place + self._ahead < self._total:
+            self._hold(order.locate(place + self._ahead)[0], position + self._ahead, position)
+        return shard.read(number)
+
+    def _hold(self, index: int, wanted_at: int, now: int) -> Future[Shard]:
+        held = self._held.get(index)
+        if not held or not (held.shard.done() or held.process == os.getpid()):  # a fork leaves threads behind
+            self._held = {key: one for key, one in self._held.items() if one.wanted_at > now - self._patience}
+            held = self._held[index] = _Held(Future(), wanted_at, os.getpid())
+            threading.Thread(target=self._open, args=(index, held.shard), daemon=True).start()  # a stop need not wait
+        held.wanted_at = max(held.wanted_at, wanted_at)
+        return held.shard
+
+    def _open(self, index: int, result: Future[Shard]) -> None:
+        try:
+            result.set_result(self._checked(*self._shards[index]))
+        except Exception as error:
+            result.set_exception(error)
+
+    def _checked(self, location: Location, count: int) -> Shard:
+        shard = Shard(location, self._rules)
+        if shard.damage:
+            log.warning("%s: %s", location, some(shard.damage))
+        if len(shard) > count:
+            fault = f"{location} holds {len(shard):,} samples but its count file says {count:,}"
+            if not self._skip_uncounted:
+                raise UserError(
+                    f"{fault}, so some would never be seen; mend or delete the count file and start anew, or go on "
+                    "without them with --data.skip_uncounted true"
+                )
+            log.warning("%s; the rest are left out", fault)
+        return shard

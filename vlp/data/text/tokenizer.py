@@ -1,0 +1,80 @@
+"""Text to tokens and back."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
+
+from vlp.data.text.cleaning import clean, rejoin
+from vlp.errors import UserError
+
+MAX_CHARACTERS = 100_000  # This fills any model's positions many times over, and spares tokenising a whole book.
+
+
+@dataclass(frozen=True)
+class SpecialTokens:
+    start: int
+    end: int
+    blank: int
+    unknown: int
+
+
+class Tokenizer:
+    def __init__(self, serialized: str, specials: SpecialTokens) -> None:
+        self.serialized, self.specials = serialized, specials
+        self._backend = tokenizers.Tokenizer.from_str(serialized)
+        self._backend.no_padding()
+        self._backend.no_truncation()
+        self._backend.encode_special_tokens = True  # a "[SEP]" in a caption is text
+        if isinstance(self._backend.model, models.WordPiece):
+            self._backend.decoder = decoders.WordPiece(cleanup=False)
+
+    @classmethod
+    def from_transformers(cls, tokenizer: Any) -> "Tokenizer":
+        ids = (tokenizer.cls_token_id, tokenizer.sep_token_id, tokenizer.mask_token_id, tokenizer.unk_token_id)
+        return cls(tokenizer.backend_tokenizer.to_str(), SpecialTokens(*ids))
+
+    @classmethod
+    def spelling(cls, words: Iterable[str]) -> "Tokenizer":
+        """A token for each of `words`. Any other text is spelt out in bytes, so nothing is unknown."""
+        names = ["[CLS]", "[SEP]", "[MASK]", "[UNK]"]
+        pieces = [*names, *sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"Ġ{word}" for word in sorted(set(words)))]
+        backend = tokenizers.Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], ignore_merges=True))
+        backend.normalizer = normalizers.Lowercase()
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+        backend.decoder = decoders.ByteLevel()
+        backend.add_special_tokens(names)
+        return cls(backend.to_str(), SpecialTokens(*range(4)))
+
+    def __len__(self) -> int:
+        return self._backend.get_vocab_size()
+
+    def encode(self, text: str) -> list[int]:
+        # A lone surrogate, which JSON allows, would make the tokenizer raise.
+        return self._backend.encode(text.encode(errors="replace").decode(), add_special_tokens=False).ids
+
+    def caption(self, text: str) -> list[int]:
+        """The tokens of a caption as people or a data set wrote it."""
+        return self.encode(clean(text[:MAX_CHARACTERS]))
+
+    def word(self, word: str) -> list[int]:
+        """Its tokens in the middle of a caption, where a full stop has no space before it."""
+        return self.caption(f"a {word}")[len(self.encode("a")) :]
+
+    def encode_known(self, text: str) -> list[int]:
+        """For text that the model is to write."""
+        if not (tokens := self.encode(text)) or self.specials.unknown in tokens:
+            raise UserError(f"this model's vocabulary cannot spell {text!r}")
+        return tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        text = " ".join(self._backend.decode(list(tokens)).split())
+        return rejoin(text.removeprefix("##")) if isinstance(self._backend.model, models.WordPiece) else text
+
+    def unwritable(self, vocabulary: int) -> list[int]:
+        """The tokens that decoding must never emit, out of a model's `vocabulary`, which may have spare rows."""
+        added = [token for token, entry in self._backend.get_added_tokens_decoder().items() if entry.special]
+        never = {*added, self.specials.start, self.specials.blank, self.specials.unknown, *range(len(self), vocabulary)}
+        return sorted(never - {self.specials.end})

@@ -1,0 +1,104 @@
+"""The processes of a run, whichever launcher started them, and how they agree."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+from vlp.errors import UserError
+from vlp.system import keep_freed_memory, usable_cores
+from vlp.distributed.hardware import choose_device, requested_threads
+from vlp.distributed.rendezvous import DEFAULT_TIMEOUT, start_process_group
+from vlp.distributed.watchdog import Watchdog
+
+T = TypeVar("T")
+
+_MOST_TOTALS = 32
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    cores: int = 1  # this rank's share of its node
+    device: torch.device = torch.device("cpu")
+    hosts: Any = None  # a gloo group: agreeing through it never waits for a GPU
+    watchdog: Watchdog = field(default_factory=Watchdog)
+
+    @classmethod
+    def join(cls, threads: int | None = None, timeout: float = DEFAULT_TIMEOUT) -> "World":
+        rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+        device = choose_device(int(os.environ.get("LOCAL_RANK", 0)))
+        cores = max(1, usable_cores() // local_size)
+        torch.set_num_threads(threads or requested_threads() or (cores if device.type == "cpu" else 1))
+        keep_freed_memory()
+        if rank:
+            logging.getLogger("vlp").setLevel(logging.WARNING)
+        return cls(rank, size, cores, device, *_connected(rank, size, device, timeout))
+
+    @property
+    def is_main_process(self) -> bool:
+        return self.rank == 0
+
+    def total(self, numbers: dict[str, float]) -> dict[str, float]:
+        """Each number summed over the ranks. A rank may leave out the last names, for which it gives 0."""
+        if self.size == 1:
+            return numbers
+        values = torch.tensor([*numbers.values(), *[0] * (_MOST_TOTALS - len(numbers))], dtype=torch.float64)
+        with self._waiting():
+            distributed.all_reduce(values, group=self.hosts)
+        return dict(zip(numbers, values.tolist(), strict=False))
+
+    def gather(self, items: list[T]) -> list[T]:
+        """Every rank's items, on every rank."""
+        if self.size == 1:
+            return items
+        shares: list[Any] = [None] * self.size
+        with self._waiting():
+            distributed.all_gather_object(shares, items, group=self.hosts)
+        return [item for share in shares for item in share]
+
+    def run_on_main_process(self, work: Callable[[], T]) -> T:
+        """Rank 0 does the work, and every rank gets its result or its error."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.is_main_process:
+            try:
+                outcome[0] = work()
+            except (UserError, OSError) as error:
+                outcome[1] = error
+        with self._waiting():
+            distributed.broadcast_object_list(outcome, group=self.hosts, src=0)
+        if outcome[1]:
+            raise outcome[1]
+        return outcome[0]
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        try:
+            with self.watchdog.excused():
+                yield
+        except RuntimeError:
+            raise UserError(f"rank {self.rank} has lost another rank, whose own log may say why") from None
+
+
+@cache
+def _connected(rank: int, size: int, device: torch.device, timeout: float) -> tuple[Any, Watchdog]:
+    """Ranks wait for each other through `hosts` for as long as the watchdog knows that all are alive."""
+    hosts = heartbeats = None
+    if size > 1:
+        start_process_group(device, timeout)
+        hosts = distributed.new_group(backend="gloo", timeout=timedelta(days=7))
+        heartbeats = distributed.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+    watchdog = Watchdog()
+    watchdog.start(rank, timeout, heartbeats)
+    return hosts, watchdog

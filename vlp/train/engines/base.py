@@ -1,0 +1,78 @@
+"""What the loop needs of DeepSpeed or Accelerate."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vlp.data.batch import Batch
+from vlp.objectives.objective import Objective
+from vlp.train.config import TrainConfig
+from vlp.train.optimizer import MOMENTS
+from vlp.distributed.world import World
+
+
+class Engine(ABC):
+    """Takes optimiser steps, and gives and takes its state as whole fp32 tensors by parameter name."""
+
+    optimizer: torch.optim.Optimizer
+
+    def __init__(self, objective: Objective, config: TrainConfig, world: World) -> None:
+        self.objective, self.config, self.world = objective, config, world
+        self.trained = {name: value for name, value in objective.network.named_parameters() if value.requires_grad}
+        # Frozen weights and buffers may be rounded to bf16 for speed. What is saved is what came in.
+        state = objective.network.state_dict() if world.is_main_process else {}
+        self._constants = {name: value for name, value in state.items() if name not in self.trained}
+
+    def step(self, batches: list[Batch], count: float, learning_rate: float) -> tuple[dict[str, Tensor], Tensor]:
+        """Descend on the loss over `count`, its count on all ranks. Returns this rank's sums, and the gradient's norm.
+
+        Where that norm is not finite, the weights and Adam's state stay as they were.
+        """
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate * group["share"]
+        scale = self.world.size / max(count, 1)  # both engines average gradients over the ranks
+        sums: dict[str, Any] = {}
+        for index, batch in enumerate(self.world.watchdog.watched(batches)):
+            for name, value in self._backward(batch.to(self.world.device), scale, index == len(batches) - 1).items():
+                sums[name] = sums.get(name, 0) + value.detach()
+        return sums, self._update()
+
+    def precision(self) -> AbstractContextManager[Any]:
+        """The context in which to call the network."""
+        return nullcontext()
+
+    def weights(self) -> dict[str, Tensor]:
+        """Every rank must ask; rank 0 gets them."""
+        return self._constants | self._collect(None)
+
+    def moments(self) -> dict[str, Tensor]:
+        return {f"{name}.{key}": value for key in MOMENTS for name, value in self._collect(key).items()}
+
+    def load_moments(self, read: Callable[[str], Tensor]) -> None:
+        for name, parameter in self.trained.items():
+            for key in MOMENTS:
+                self._set_moment(parameter, key, read(f"{name}.{key}").to(self.world.device))
+
+    def _collect(self, moment: str | None) -> dict[str, Tensor]:
+        whole = ((name, self._whole(parameter, moment)) for name, parameter in self.trained.items())
+        return {name: value.detach().cpu().contiguous() for name, value in whole if self.world.is_main_process}
+
+    @abstractmethod
+    def _backward(self, batch: Batch, scale: float, last: bool) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def _update(self) -> Tensor: ...
+
+    @abstractmethod
+    def _whole(self, parameter: nn.Parameter, moment: str | None) -> Tensor:
+        """One of its moments, or with None its fp32 value."""
+
+    @abstractmethod
+    def _set_moment(self, parameter: nn.Parameter, moment: str, value: Tensor) -> None: ...
+
+
+EngineType = Callable[[Objective, TrainConfig, World, int], Engine]
