@@ -14,10 +14,13 @@ from torch.nn.functional import normalize
 import vlp
 from vlp.cli import main
 from vlp.cli.settings import CONFIGS, parse
+from vlp.data.feature_cache import FeatureCache
 from vlp.data.loader import Share
 from vlp.data.media.sources import by_suffix, present
-from vlp.data.splits import Splits
 from vlp.data.media.tensors import as_frames
+from vlp.data.splits import Splits
+from vlp.distributed.world import World
+from vlp.generation import Decoding
 from vlp.metrics.captions import score_captions
 from vlp.metrics.cider import CiderReward
 from vlp.models.build import new_network
@@ -25,10 +28,7 @@ from vlp.models.projector import gist
 from vlp.objectives.self_critical import TEMPERATURE
 from vlp.pretrained import Model
 from vlp.recipes import coco, video
-from vlp.data.feature_cache import FeatureCache
-from vlp.generation import Decoding
 from vlp.system import cache_folder
-from vlp.distributed.world import World
 
 SETS = {  # recipe, annotations, the flag and folder of the media, and passes
     "flickr8k": (coco, "Flickr8k.token.txt", "images", 2),

@@ -17,16 +17,16 @@ from photographs import write_shard
 
 from vlp.cli.settings import parse
 from vlp.data.loader import Loader, PatchDrop, Share
-from vlp.data.text.sequences import CaptionProcessor
+from vlp.data.media.processor import ImageProcessor
 from vlp.data.shards.listing import list_shards
 from vlp.data.shards.source import ShardSource
-from vlp.data.media.processor import ImageProcessor
+from vlp.data.text.sequences import CaptionProcessor
+from vlp.distributed.world import World
 from vlp.models.build import new_network
 from vlp.objectives.language_modelling import LanguageModelling
 from vlp.recipes.pretrain import PretrainConfig
 from vlp.train.engines.accelerate import AccelerateEngine
 from vlp.train.logging import read_history
-from vlp.distributed.world import World
 
 STEPS, BATCH, MICRO_BATCH = (80, 1024, 128) if ON_GPU else (10, 32, 16)
 
@@ -49,7 +49,10 @@ def bare_rates(flags: list[str], rounds: int) -> list[float]:
     network, tokenizer = new_network(config.model)
     if ON_GPU:
         network.compile_blocks()
-    source, writer = ShardSource(list_shards(config.data.shards or ""), BATCH, 0), CaptionProcessor(tokenizer, 40, 5, 0.25)
+    source, writer = (
+        ShardSource(list_shards(config.data.shards or ""), BATCH, 0),
+        CaptionProcessor(tokenizer, 40, 5, 0.25),
+    )
     loader = Loader(source, ImageProcessor(224), writer, 100, BATCH, Share(MICRO_BATCH), drop=PatchDrop(49, 24, STEPS))
     batches = [batch.to(DEVICE) for batch in next(loader.steps(0, 1))]
     engine = AccelerateEngine(LanguageModelling(network).train(), config.train, World(device=DEVICE))

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from vlp.tasks.grounding.entries import entity_entries
 from vlp.data.records import Box
 from vlp.metrics.grounding import Named, grounding_accuracy, noun_of
+from vlp.tasks.grounding.entries import entity_entries
 
 
 def phrases_by_split(flickr8k: Path) -> dict[str | None, list[tuple[str, Box]]]:

@@ -10,11 +10,11 @@ from peer import changed, git_and_ours, pixels
 from torch import Tensor, nn
 
 from vlp.data.media.tensors import Pixels
+from vlp.generation import Decoding
 from vlp.kernels.packed import pack_for_inference
 from vlp.pretrained import Model
-from vlp.tasks.vqa.inference import answer_batch
 from vlp.pretrained.store import DTYPES
-from vlp.generation import Decoding
+from vlp.tasks.vqa.inference import answer_batch
 
 LENGTH = 16
 

@@ -12,11 +12,11 @@ from photographs import write_shard
 from torchvision import transforms
 
 from vlp.data.loader import Loader, Share
-from vlp.data.text.sequences import CaptionProcessor
+from vlp.data.media.processor import SMALLEST_CROP, ImageProcessor
 from vlp.data.shards.listing import Counted
 from vlp.data.shards.source import ShardSource
+from vlp.data.text.sequences import CaptionProcessor
 from vlp.data.text.tokenizer import Tokenizer
-from vlp.data.media.processor import SMALLEST_CROP, ImageProcessor
 
 SAMPLES, BATCH = 1024, 64
 THEIR_TOKENIZER = bert_sized_tokenizer()

@@ -7,10 +7,10 @@ import yaml
 
 from vlp.cli.settings import CONFIGS
 from vlp.data.batch import pack
-from vlp.data.text.sequences import causal_sequence
 from vlp.data.media.tensors import Pixels
+from vlp.data.text.sequences import causal_sequence
 from vlp.models import attention, backbones
-from vlp.models.config import ModelSpec, ModelConfig, StackShape
+from vlp.models.config import ModelConfig, ModelSpec, StackShape
 from vlp.models.unified import UnifiedModel
 
 STACKS = {"small": (384, 6, 12), "base": (768, 12, 12), "large": (1024, 24, 16)}  # of the presets' BERTs

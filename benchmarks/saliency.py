@@ -7,7 +7,7 @@ from measure import DEVICE, compare, options, race
 
 from vlp.data.batch import map_tensors
 from vlp.data.media.tensors import VisualFeatures, whole_boxes
-from vlp.models.config import ModelSpec, ModelConfig, StackShape
+from vlp.models.config import ModelConfig, ModelSpec, StackShape
 from vlp.models.unified import UnifiedModel
 from vlp.pretrained.store import DTYPES
 from vlp.tasks.saliency.probes import word_losses

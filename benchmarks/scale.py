@@ -20,13 +20,13 @@ from PIL import Image
 
 from vlp.cli import main
 from vlp.data.loader import Loader, Share
+from vlp.data.media.processor import ImageProcessor
 from vlp.data.sampler import LaneOrder, Schedule
-from vlp.data.text.sequences import CaptionProcessor
 from vlp.data.shards.listing import list_shards
 from vlp.data.shards.source import ShardSource, kept_for
 from vlp.data.shards.tar import BLOCK
+from vlp.data.text.sequences import CaptionProcessor
 from vlp.data.text.tokenizer import Tokenizer
-from vlp.data.media.processor import ImageProcessor
 from vlp.train.logging import read_history
 
 SHARDS, SAMPLES_EACH = 10_000, 10_000

@@ -11,8 +11,8 @@ from random import Random
 import vlp
 from vlp.cli import main
 from vlp.data.annotations import read_captions
-from vlp.data.shapes.samples import Shapes, scene_of, share_of_things_right
 from vlp.data.sample import Sample
+from vlp.data.shapes.samples import Shapes, scene_of, share_of_things_right
 from vlp.data.text.cleaning import mentions
 from vlp.metrics.captions import score_captions
 from vlp.metrics.diversity import score_diversity
@@ -120,7 +120,10 @@ def diversity(folder: Path) -> dict[str, dict[str, float]]:
     """Five captions each of 100 validation images, beside five beams and what people wrote."""
     images = [one for one in read_captions(OPTIONS.flickr8k / "Flickr8k.token.txt") if one.split == "val"][:100]
     model, files = vlp.load(OPTIONS.init), [OPTIONS.flickr8k / "images" / one.file for one in images]
-    beams = (model.search(model.see(model.image_processor(file)), replace(model.decoding, beam_size=5))[0][0] for file in files)
+    beams = (
+        model.search(model.see(model.image_processor(file)), replace(model.decoding, beam_size=5))[0][0]
+        for file in files
+    )
     sets = {
         "--count 5": [[one.text for one in captions] for captions in model.captions(files, 5)],
         "five beams": [[model.tokenizer.decode(one.tokens) for one in found] for found in beams],

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from vlp.data.batch import Batch, pack
-from vlp.data.text.sequences import causal_sequence
 from vlp.data.media.tensors import Pixels
+from vlp.data.text.sequences import causal_sequence
 from vlp.models.flops import training_flops
 from vlp.objectives.language_modelling import LanguageModelling
 from vlp.pretrained import Model

@@ -13,6 +13,7 @@ import sys
 import tarfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -24,13 +25,14 @@ from PIL import Image
 from vlp.cli.settings import CONFIGS
 from vlp.data.batch import pack
 from vlp.data.media.features import FeatureWidths
-from vlp.data.text.sequences import causal_sequence
-from vlp.data.shapes.samples import Shapes
 from vlp.data.media.tensors import Pixels, VisualFeatures, even_times
+from vlp.data.shapes.samples import Shapes
+from vlp.data.text.sequences import causal_sequence
+from vlp.generation import Decoding
+from vlp.kernels import use_fast_kernels
 from vlp.models.build import new_network
 from vlp.models.config import ModelConfig
 from vlp.pretrained import Model
-from vlp.generation import Decoding
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -76,7 +78,7 @@ def write_shapes_shards(folder, counts, broken=()):
         for number in range(first, first + count):
             sample = samples[number]
             members.append((f"{number}.jpg", b"<html>" if number in broken else encoded(sample.media)))
-            members.append((f"{number}.txt", "\n".join(sample.texts[: 1 + number % 3])))
+            members.append((f"{number}.txt", "\n".join([caption.text for caption in sample.texts[: 1 + number % 3]])))
         write_tar(folder / f"{shard:05d}.tar", members)
         first += count
     return folder
@@ -88,7 +90,7 @@ def write_karpathy(folder, **counts):
     for split, count in counts.items():
         for sample in Shapes(split, count):
             sample.media.save(folder / "images" / f"{sample.key}.png")
-            sentences = [{"raw": text} for text in sample.texts]
+            sentences = [{"raw": caption.text} for caption in sample.texts]
             images.append(
                 {"filename": f"{sample.key}.png", "split": split, "cocoid": len(images), "sentences": sentences}
             )
@@ -96,9 +98,15 @@ def write_karpathy(folder, **counts):
     return [f"--data.annotations={folder / 'dataset.json'}", f"--data.images={folder / 'images'}"]
 
 
+@cache
+def shapes_texts():
+    return [caption.text for sample in Shapes("train", 100) for caption in sample.texts]
+
+
 def new_model(seed=0, **config):
     torch.manual_seed(seed)
-    network, tokenizer = new_network(ModelConfig(**{"width": 32, "image_size": 32} | config))
+    network, tokenizer = new_network(ModelConfig(**{"width": 32, "image_size": 32} | config), texts=shapes_texts())
+    use_fast_kernels(network)
     return Model(network.eval(), tokenizer, Decoding(max_length=8), "tiny")
 
 
@@ -106,7 +114,8 @@ def new_baseline(name, flow=0, **config):
     """On stored features of width 12."""
     settings = yaml.safe_load((CONFIGS / "models" / f"{name}.yaml").read_text()) | {"width": 32, "frames": 4} | config
     torch.manual_seed(0)
-    network, tokenizer = new_network(ModelConfig(**settings), FeatureWidths(12, flow))
+    network, tokenizer = new_network(ModelConfig(**settings), FeatureWidths(12, flow), shapes_texts())
+    use_fast_kernels(network)
     return Model(network.eval(), tokenizer, Decoding(max_length=8), "tiny")
 
 

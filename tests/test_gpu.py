@@ -20,9 +20,9 @@ from helpers import (
 import vlp
 from vlp.cli import main
 from vlp.data.loader import Loader, PatchDrop, Share
-from vlp.data.text.sequences import CaptionProcessor
-from vlp.data.shapes.samples import Shapes
 from vlp.data.sample import ListSource
+from vlp.data.shapes.samples import Shapes
+from vlp.data.text.sequences import CaptionProcessor
 from vlp.metrics import java
 from vlp.objectives.language_modelling import LanguageModelling
 

@@ -11,12 +11,14 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from vlp.data.media.images import is_image
-from vlp.tasks.locations.tokens import SPAN
 from vlp.data.media.sources import Media, VideoFile, pictures, present
 from vlp.errors import UserError
 from vlp.pretrained import Model, paragraph
 from vlp.report.explanation import for_the_page
 from vlp.report.page import render, thumbnail
+from vlp.tasks.events.head import EventHead
+from vlp.tasks.grounding.head import BoxHead
+from vlp.tasks.vqa.head import AnswerHead
 
 Options = Mapping[str, Any]
 Reply = dict[str, Any]
@@ -29,11 +31,10 @@ _HEADERS = {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY", "Cac
 
 def application(model: Model, answerer: Model, megabytes: int, local_only: bool) -> web.Application:
     """Uploads stay in memory, and no request names a file or an address."""
-    marks = model.network.spec.marks
     can = {
-        "answers": answerer.answers is not None,
-        "boxes": marks and marks.axes != SPAN,
-        "events": marks and marks.axes == SPAN,
+        "answers": AnswerHead.find(answerer.network) is not None,
+        "boxes": BoxHead.find(model.network) is not None,
+        "events": EventHead.find(model.network) is not None,
     }
     page = render("serve.html", title="Try the model", megabytes=megabytes, **can)
     worker, uploads = ThreadPoolExecutor(1), asyncio.Semaphore(_UPLOADS_AT_ONCE)

@@ -6,8 +6,8 @@ from helpers import encoded, write_tar
 
 from vlp.data.annotations import Columns, read_captions, read_questions
 from vlp.data.annotations.entities import read_entities
-from vlp.data.rules import FIRST_RULES
 from vlp.data.records import style_of
+from vlp.data.rules import FIRST_RULES
 from vlp.data.shards.reader import Shard
 from vlp.errors import UserError
 

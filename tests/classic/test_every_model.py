@@ -7,8 +7,8 @@ from helpers import ARCHITECTURES, captions_as_text, new_baseline, random_visual
 import vlp
 from vlp.data.batch import map_tensors
 from vlp.data.media.tensors import join
-from vlp.pretrained.store import WEIGHTS, model_files
 from vlp.generation import Decoding, search
+from vlp.pretrained.store import WEIGHTS, model_files
 from vlp.train.checkpoints import save_model
 
 CAPTIONS = [[[5, 6, 7, 1], [8, 1]], [[9, 10, 11, 12, 13, 1], [14, 15, 1]], [[16, 17, 1], [18, 19, 20, 1]]]

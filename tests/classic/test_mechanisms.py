@@ -8,12 +8,12 @@ import torch
 from helpers import ARCHITECTURES, SMALL_MODEL, captions_as_text, history, new_baseline, random_visual, rewound
 
 import vlp
-from vlp.data.shapes.samples import Shapes
 from vlp.data.media.tensors import VisualFeatures, even_times, whole_boxes
+from vlp.data.shapes.samples import Shapes
 from vlp.errors import UserError
+from vlp.generation import Decoding, search
 from vlp.metrics.comparison import paired_test
 from vlp.models.classic import decoder_named, hard_attention
-from vlp.generation import Decoding, search
 
 TEXT = captions_as_text([[[5, 6, 7, 1]]])
 WORD = torch.tensor([[5]])

@@ -8,11 +8,10 @@ import pytest
 import torch
 from helpers import SMALL_MODEL
 
-from vlp.errors import UserError
-from vlp.distributed import hardware
-from vlp.train import loop
-from vlp.distributed import rendezvous
+from vlp.distributed import hardware, rendezvous
 from vlp.distributed.world import World
+from vlp.errors import UserError
+from vlp.train import loop
 
 SHORT = [*SMALL_MODEL, "--train.steps=1", "--train.batch_size=4", "--data.scenes=8"]
 

@@ -7,9 +7,9 @@ import pytest
 
 from vlp import cli
 from vlp.data.shards import remote
+from vlp.data.shards.reader import Shard
 from vlp.data.shards.redact import redacted, without_credentials
 from vlp.data.shards.remote import Remote
-from vlp.data.shards.reader import Shard
 from vlp.errors import UserError
 
 # Each is refused or redacted as text. Nothing is connected to.

@@ -5,9 +5,9 @@ import json
 import pytest
 from helpers import encoded
 
-from vlp.data.shards import writer as shard_writer
 from vlp.data.download import shards
 from vlp.data.download.links import Link, read_links
+from vlp.data.shards import writer as shard_writer
 from vlp.data.shards.reader import Shard
 from vlp.errors import UserError
 

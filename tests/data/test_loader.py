@@ -9,14 +9,14 @@ import torch
 from helpers import write_shapes_shards
 
 from vlp.data.loader import Loader, PatchDrop, Share
+from vlp.data.media.processor import ImageProcessor
 from vlp.data.media.sources import Deferred
-from vlp.data.text.sequences import CaptionProcessor
+from vlp.data.sample import ListSource, Sample
 from vlp.data.shapes import WORDS
 from vlp.data.shards.listing import list_shards
 from vlp.data.shards.source import ShardSource
-from vlp.data.sample import ListSource, Sample
+from vlp.data.text.sequences import CaptionProcessor
 from vlp.data.text.tokenizer import Tokenizer
-from vlp.data.media.processor import ImageProcessor
 
 COUNTS, BATCH, STEPS = [17, 6], 6, 8  # two passes
 
@@ -24,7 +24,9 @@ COUNTS, BATCH, STEPS = [17, 6], 6, 8  # two passes
 def loader(folder, share):
     writer = CaptionProcessor(Tokenizer.spelling(WORDS), 40, per_image=2, bidirectional_share=0.25)
     source = ShardSource(list_shards(str(folder)), BATCH, seed=3)
-    return Loader(source, ImageProcessor(16), writer, 3, BATCH, share, seed=3, augment=True, drop=PatchDrop(4, 2, until_step=6))
+    return Loader(
+        source, ImageProcessor(16), writer, 3, BATCH, share, seed=3, augment=True, drop=PatchDrop(4, 2, until_step=6)
+    )
 
 
 def steps_seen(folder, ranks=1, workers=0, micro_batch_size=BATCH, first=0):

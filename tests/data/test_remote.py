@@ -6,12 +6,12 @@ import pytest
 from helpers import SMALL_MODEL, history, rewound, write_shapes_shards
 from server import first_then, silent
 
-from vlp.data.shards import remote
 from vlp.data.media.sources import present
+from vlp.data.shards import remote
+from vlp.data.shards.listing import list_shards
+from vlp.data.shards.reader import Shard
 from vlp.data.shards.redact import redacted
 from vlp.data.shards.remote import Remote
-from vlp.data.shards.reader import Shard
-from vlp.data.shards.listing import list_shards
 from vlp.data.shards.source import ShardSource
 from vlp.errors import UserError
 

@@ -7,8 +7,8 @@ import webdataset
 from helpers import encoded, write_shapes_shards, write_tar
 
 from vlp.data.media.sources import present
-from vlp.data.shards.reader import Shard
 from vlp.data.shards.listing import list_shards
+from vlp.data.shards.reader import Shard
 from vlp.data.shards.source import ShardSource
 from vlp.data.shards.tar import members
 from vlp.errors import BadSample, UserError

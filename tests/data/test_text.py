@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vlp.data.text.sequences import IGNORE_INDEX, CaptionProcessor, QuestionProcessor
 from vlp.data.shapes import WORDS
 from vlp.data.text.cleaning import clean
+from vlp.data.text.sequences import IGNORE_INDEX, CaptionProcessor, QuestionProcessor
 from vlp.data.text.tokenizer import Tokenizer
 from vlp.errors import BadSample
 from vlp.models.convert.bert import load_tokenizer

@@ -12,9 +12,9 @@ from playwright.sync_api import expect
 import vlp
 from vlp.cli import main
 from vlp.data.long_videos import segment_entries
+from vlp.data.media.tensors import even_times
 from vlp.data.shapes.samples import Shapes, grounded_scene
 from vlp.data.shapes.stories import told_clip
-from vlp.data.media.tensors import even_times
 from vlp.metrics import java
 from vlp.pretrained import paragraph
 

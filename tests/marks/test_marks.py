@@ -10,18 +10,18 @@ from helpers import new_model, random_pixels
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from vlp.tasks.events.merging import merged, window_starts
 
 from vlp.data.batch import pack
-from vlp.tasks.grounding.samples import GroundingProcessor, randomly_cropped
-from vlp.tasks.locations.tokens import BOX, SPAN, TIMED_BOX, LocationTokens
+from vlp.data.media.processor import ImageProcessor
 from vlp.data.records import Grounded, Phrase
+from vlp.data.sample import Sample
 from vlp.data.shapes.samples import Shapes
 from vlp.data.shapes.stories import told_clip
-from vlp.data.sample import Sample
-from vlp.data.media.processor import ImageProcessor
 from vlp.tasks.events.samples import EventProcessor, Window, random_window
+from vlp.tasks.grounding.samples import GroundingProcessor, randomly_cropped
 from vlp.tasks.locations.decoding import Span
-from vlp.tasks.events.merging import merged, window_starts
+from vlp.tasks.locations.tokens import BOX, SPAN, TIMED_BOX, LocationTokens
 
 CAPTION = Grounded(
     ("a", "red", "circle", "and", "zebras"),
@@ -77,7 +77,9 @@ def test_boxes_follow_the_crop():
 
 def test_a_windows_spans_are_where_its_events_are_seen():
     for seed, sample in enumerate(Shapes("train", 10, told_clip)):
-        _, media, (window,) = random_window(sample, np.random.default_rng(seed), ImageProcessor(32, 24), 1.0, augment=False)
+        _, media, (window,) = random_window(
+            sample, np.random.default_rng(seed), ImageProcessor(32, 24), 1.0, augment=False
+        )
         has_a_thing = (media.read().values[0].flatten(1).amax(dim=1) > 100).tolist()
         assert has_a_thing[: window.length] == [
             any(a <= frame < b for a, b in window.spans) for frame in range(window.length)

@@ -11,9 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from vlp.data.batch import Batch
 from vlp.data.text.sequences import IGNORE_INDEX
+from vlp.kernels.dropout import Dropout
 from vlp.models import attention, backbones, linear
 from vlp.models.config import ModelConfig
-from vlp.kernels.dropout import Dropout
 from vlp.models.flops import training_flops
 
 VIT = {

@@ -63,7 +63,9 @@ def test_logits_and_greedy_tokens_are_gits(tmp_path):
     model, images, tokens = vlp.load(tmp_path, "cpu"), photographs(4), [2, 10, 20, 30]
     pixels = processor(images, return_tensors="pt")["pixel_values"]
     expected = git(torch.tensor([tokens]), pixel_values=pixels[:1]).logits[0, -4:]
-    torch.testing.assert_close(our_logits(model, model.image_processor(images[0]), tokens), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        our_logits(model, model.image_processor(images[0]), tokens), expected, atol=1e-4, rtol=1e-4
+    )
 
     theirs = git.generate(
         pixel_values=pixels, max_new_tokens=10, min_new_tokens=10, suppress_tokens=[0, 1, 2, 4], use_cache=False

@@ -4,9 +4,9 @@ import pytest
 import torch
 from helpers import new_model, random_pixels
 
+from vlp.generation.sampling import likeliest
 from vlp.kernels import packed
 from vlp.models.linear import Linear, linear
-from vlp.generation.sampling import likeliest
 
 pytestmark = pytest.mark.skipif(not packed.AVAILABLE, reason="needs an x86 processor")
 

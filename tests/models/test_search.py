@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from vlp.data.media.tensors import VisualFeatures, whole_boxes
-from vlp.models.captioner import Captioner
 from vlp.generation import Decoding, Vocabulary, search
+from vlp.models.captioner import Captioner
 
 START, END, WORDS = 0, 1, (2, 3, 4)
 VOCABULARY = Vocabulary(START, END, unwritable=[START, 5])

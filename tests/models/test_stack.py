@@ -4,11 +4,11 @@ import transformers
 from helpers import captions_as_text, new_model, random_pixels
 
 from vlp.data.batch import pack
-from vlp.data.text.sequences import IGNORE_INDEX, TokenSequence
 from vlp.data.media.tensors import VisualFeatures, join, whole_boxes
+from vlp.data.text.sequences import IGNORE_INDEX, TokenSequence
 from vlp.models.build import new_network
-from vlp.models.kv_cache import Prefix
 from vlp.models.config import ModelConfig
+from vlp.models.kv_cache import Prefix
 
 CAPTIONS = [[[5, 6, 7, 1], [8, 1]], [], [[9, 10, 11, 12, 13, 1]]]
 
@@ -69,7 +69,9 @@ def test_only_a_bidirectional_token_sees_later_ones_and_none_sees_another_captio
 
     def read(third):
         other = TokenSequence([0, 20, 21], [1, 1, 1], True)
-        return network.read(visual, pack([[other, TokenSequence([0, 5, third, 7], [1] * 4, bidirectional), other]]))[:10]
+        return network.read(visual, pack([[other, TokenSequence([0, 5, third, 7], [1] * 4, bidirectional), other]]))[
+            :10
+        ]
 
     changed = (read(6) != read(60)).any(dim=1).tolist()
     assert changed == [False] * 3 + [bidirectional] * 2 + [True] * 2 + [False] * 3

@@ -12,14 +12,14 @@ from PIL import Image
 from vlp.data import copies
 from vlp.data.entries import Entry, in_shards
 from vlp.data.rules import FIRST_RULES
-from vlp.data.shapes.samples import Shapes
-from vlp.data.shards.listing import list_shards
 from vlp.data.sample import Sample
+from vlp.data.shapes.samples import Shapes
+from vlp.data.shards.config import ShardsConfig
+from vlp.data.shards.listing import list_shards
 from vlp.data.splits import for_training
+from vlp.distributed.world import World
 from vlp.errors import UserError
 from vlp.recipes import coco, vqa
-from vlp.data.shards.config import ShardsConfig
-from vlp.distributed.world import World
 
 SHORT = [*SMALL_MODEL, "--train.steps=2", "--train.batch_size=4", "--train.log_every=1"]
 

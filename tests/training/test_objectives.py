@@ -5,11 +5,11 @@ from helpers import new_model
 
 from vlp.data.loader import Loader, Share
 from vlp.data.records import Question
-from vlp.data.shapes.samples import Shapes
 from vlp.data.sample import ListSource, Sample
-from vlp.tasks.vqa.objective import AnswerClassification
+from vlp.data.shapes.samples import Shapes
 from vlp.objectives.self_critical import SelfCritical
 from vlp.tasks.vqa.inference import answer_batch
+from vlp.tasks.vqa.objective import AnswerClassification
 from vlp.train.setup import evaluation_loader
 
 

@@ -10,12 +10,12 @@ from PIL import Image
 import vlp
 from vlp.cli import main
 from vlp.data.loader import Loader, Share
-from vlp.data.text.sequences import CaptionProcessor
-from vlp.data.shapes.samples import Shapes
 from vlp.data.sample import ListSource
+from vlp.data.shapes.samples import Shapes
+from vlp.data.text.sequences import CaptionProcessor
 from vlp.metrics.retrieval import recalls
-from vlp.tasks.retrieval.objective import TEMPERATURE, WithContrastive
 from vlp.tasks.retrieval.inference import embed_images, embed_texts
+from vlp.tasks.retrieval.objective import TEMPERATURE, WithContrastive
 
 COLOURS = ("red", "green", "blue", "yellow", "purple", "white")
 

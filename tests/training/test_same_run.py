@@ -15,9 +15,9 @@ from vlp.cli import settings
 from vlp.cli.settings import parse
 from vlp.data.fingerprints import local_shards_fingerprint
 from vlp.data.rules import CURRENT_RULES, FIRST_RULES
-from vlp.recipes import coco
 from vlp.data.shards.config import ShardsConfig
 from vlp.distributed.world import World
+from vlp.recipes import coco
 
 SHORT = [*SMALL_MODEL, "--train.steps=2", "--train.batch_size=4", "--train.log_every=1", "--train.save_every=1"]
 

@@ -10,10 +10,10 @@ from vlp.data.annotations import read_captions
 from vlp.data.annotations.labels import read_labels
 from vlp.data.entries import Entry
 from vlp.data.records import in_style, style_of
-from vlp.data.text.sequences import IGNORE_INDEX, CaptionProcessor
 from vlp.data.sample import Sample
-from vlp.tasks.captioning.styles import style_tokens, styled_again
+from vlp.data.text.sequences import IGNORE_INDEX, CaptionProcessor
 from vlp.tasks.captioning.novel_objects import with_borrowed_sentences, without_images
+from vlp.tasks.captioning.styles import style_tokens, styled_again
 
 QUICK = [
     *SMALL_MODEL,
@@ -74,7 +74,10 @@ def test_only_a_new_label_is_learned_from_a_sentence_that_fits_the_labels():
     assert set(borrowing.sample.texts) == set(sentences[:2])
     tokenizer = new_model().tokenizer
     for sentence in CaptionProcessor(tokenizer, 40)(borrowing.sample.texts, np.random.default_rng(0)):
-        assert tokenizer.decode([target for target in sentence.targets if target != IGNORE_INDEX]) in ("cross", "crosses")
+        assert tokenizer.decode([target for target in sentence.targets if target != IGNORE_INDEX]) in (
+            "cross",
+            "crosses",
+        )
 
 
 def test_a_large_text_is_spread_over_few_samples_and_none_is_lost():

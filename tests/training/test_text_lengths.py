@@ -11,16 +11,16 @@ from PIL import Image
 
 import vlp
 from vlp.cli.settings import CONFIGS, parse
-from vlp.tasks.grounding.samples import GroundingProcessor
-from vlp.tasks.locations.tokens import BOX, SPAN, LocationTokens
 from vlp.data.records import Event, Grounded, Phrase, Question, VideoEvents, in_style
-from vlp.data.text.sequences import CaptionProcessor, as_a_whole
 from vlp.data.sample import Sample
+from vlp.data.text.lengths import DecodingConfig, fit_lengths
+from vlp.data.text.sequences import CaptionProcessor, as_a_whole
+from vlp.recipes.pretrain import PretrainConfig
 from vlp.tasks.events.samples import EventProcessor, Told, Window
 from vlp.tasks.grounding.inference import Grounder
-from vlp.data.text.lengths import DecodingConfig, fit_lengths
-from vlp.recipes.pretrain import PretrainConfig
+from vlp.tasks.grounding.samples import GroundingProcessor
 from vlp.tasks.locations.decoding import Wanted
+from vlp.tasks.locations.tokens import BOX, SPAN, LocationTokens
 
 SMALL = ["--model.width=32", "--model.image_size=32", "--decoding.beam_size=1", "--train.steps=1"]
 PICTURE, RANDOM = Image.new("RGB", (32, 32), "red"), np.random.default_rng(0)
@@ -107,7 +107,9 @@ def test_a_long_event_sentence_takes_its_room_from_the_paragraph():
     model = new_model()
     fit_lengths(model, DecodingConfig(), [Sample(0, PICTURE, (VideoEvents(9, (Event(0, 9, reds(200)),)),))])
     assert model.decoding.max_length == 201
-    writer = EventProcessor(model.tokenizer, LocationTokens(len(model.tokenizer), SPAN, 8), model.max_tokens, 2, 1, model.positions)
+    writer = EventProcessor(
+        model.tokenizer, LocationTokens(len(model.tokenizer), SPAN, 8), model.max_tokens, 2, 1, model.positions
+    )
     for length, lost in ((200, 0), (300, 46)):
         _, sentence = writer([Window(8, [(0, 8)], [Told(0, 8, reds(length), (reds(200),))])], RANDOM)
         assert (len(sentence.tokens), sentence.truncated_tokens) == (model.positions, lost)

@@ -7,10 +7,10 @@ import pytest
 from helpers import SMALL_MODEL, history, write_tar
 
 import vlp
+from vlp.data.media.tensors import even_times
 from vlp.data.shapes.motion import captioned_clip
 from vlp.data.shapes.questions import questioned_scene
 from vlp.data.shapes.samples import Shapes
-from vlp.data.media.tensors import even_times
 from vlp.errors import UserError
 
 SHORT = [*SMALL_MODEL, "--train.steps=2", "--train.batch_size=4", "--train.log_every=1"]

@@ -6,17 +6,17 @@ import torch
 from helpers import captions_as_text, new_model, random_pixels, write_tar
 from PIL import Image
 
-from vlp.tasks.saliency import probes as saliency
 from vlp.data.annotations.entities import read_entities
 from vlp.data.batch import map_tensors
 from vlp.data.media.features import Features, FeatureWidths
-from vlp.tasks.grounding.entries import entity_entries
+from vlp.data.media.processor import ImageProcessor
 from vlp.data.media.sources import Clip
 from vlp.data.records import Grounded, Phrase
 from vlp.data.sample import Sample
-from vlp.data.media.processor import ImageProcessor
 from vlp.errors import UserError
 from vlp.models.build import adapted
+from vlp.tasks.grounding.entries import entity_entries
+from vlp.tasks.saliency import probes as saliency
 from vlp.tasks.saliency.evaluation import score_pointing
 
 

@@ -7,9 +7,9 @@ import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
-from vlp import __version__
 from vlp.data.shards.redact import redacted_arguments, without_credentials
 from vlp.errors import UserError
+from vlp.version import __version__
 
 COMMANDS = {
     "shard": "write captioned images as WebDataset shards",

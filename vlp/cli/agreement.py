@@ -32,7 +32,7 @@ def _agreement(options: Namespace) -> None:
     images = read_captions(options.references or path.with_name("Flickr8k.token.txt"))
     rated = read_ratings(path, {image.file: image for image in images})
     captions = {row: one.caption for row, one in enumerate(rated)}
-    references = {row: one.image.captions for row, one in enumerate(rated)}
+    references = {row: one.image.texts for row, one in enumerate(rated)}
     scores = _of_words(captions, references)
     if options.images or path.with_name("images").is_dir():
         from vlp.tasks.captioning.clipscore import clip_scores

@@ -58,13 +58,14 @@ def _answer_file(flags: argparse.Namespace) -> None:
         by_file[question.file].append(question)
 
     from vlp.data.media.sources import unreadable
+    from vlp.tasks.vqa.inference import stream_answers
 
     found = folder.find_all(by_file)
     images = {file: path if isinstance(path, Path) else unreadable(str(path)) for file, path in found.items()}
     jobs = ((images[file], [question.text for question in asked]) for file, asked in by_file.items())
     failed = 0
     for (file, asked), answers in zip(
-        by_file.items(), load_model(flags).stream_answers(jobs, flags.batch_size), strict=True
+        by_file.items(), stream_answers(load_model(flags), jobs, flags.batch_size), strict=True
     ):
         if isinstance(answers, BadSample):
             failed += len(asked)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from vlp.cli.models import add_model_flags, add_search_flags, decoding_flags, load_model, print_results, region_line
 from vlp.cli.parser import Parser, positive
-from vlp.data.files import FEATURE_SUFFIXES, MEDIA_SUFFIXES, walk
+from vlp.data.files import MEDIA_SUFFIXES, walk
 
 if TYPE_CHECKING:
     from vlp.pretrained import Caption
@@ -44,7 +44,7 @@ def _commas(text: str) -> list[str]:
 
 def _caption(flags: argparse.Namespace) -> None:
     model = load_model(flags)
-    files = walk(flags.files, MEDIA_SUFFIXES if model.network.tower else FEATURE_SUFFIXES)
+    files = walk(flags.files, model.readable_suffixes(MEDIA_SUFFIXES))
     options = {name: getattr(flags, name) for name in ("batch_size", "seed", "count", "style", "prefix", "ground")}
     options |= {name: list(chain.from_iterable(getattr(flags, name))) for name in ("include", "exclude")}
     results = model.stream(files, **options, **decoding_flags(flags))

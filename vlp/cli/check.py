@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from vlp.cli.parser import Parser
 from vlp.data.shards.check import Fault, Findings, inspect, repeated_keys
-from vlp.data.shards.redact import redacted
 from vlp.data.shards.listing import find_shards
+from vlp.data.shards.redact import redacted
 from vlp.errors import UserError
 from vlp.outputs import claim
 from vlp.report import Example, write_report

@@ -10,15 +10,15 @@ from vlp.cli import pointing
 from vlp.cli.finetune import chosen_recipe
 from vlp.cli.models import add_model_flags, add_search_flags, decoding_flags
 from vlp.cli.settings import DataclassParser
+from vlp.data.loader import Share
 from vlp.data.records import Split
+from vlp.distributed.world import World
 from vlp.errors import UserError
 from vlp.pretrained import load
-from vlp.tasks.evaluation import EvalContext
 from vlp.recipes.finetune import evaluate
-from vlp.train.setup import share_of
-from vlp.train.results import claim_evaluation, scores_of, write_evaluation
+from vlp.tasks.evaluation import EvalContext
 from vlp.train.checkpoints import list_checkpoints
-from vlp.distributed.world import World
+from vlp.train.results import claim_evaluation, scores_of, write_evaluation
 
 _FOR_TRAINING: set[str | int] = {"rules", "cache", "cache_gb", "captions_per_image", "scenes"}
 _FOR_TRAINING |= {"labels", "label_images", "text", "events_per_window"}
@@ -51,11 +51,11 @@ def _evaluate(name: str, recipe: ModuleType, arguments: list[str]) -> None:
     for source in models:
         model = load(source, flags.device or world.device, flags.precision)
         model.decoding = replace(model.decoding, **decoding_flags(flags))
-        share = share_of(world, flags.batch_size or model.batch_size, flags.data.workers)
+        share = Share.of(world, flags.batch_size or model.batch_size, flags.data.workers)
         context = EvalContext(model, replace(world, device=model.device), share, final=True)
         outcomes = evaluate(recipe.RECIPE, context, splits, wanted)
         for split, outcome in outcomes.items():
-            unreadable += len(splits[split]) - len({marked.place for marked in outcome.marked})
+            unreadable += len(splits[split]) - len({marked.place for marked in outcome.scored})
         if world.is_main_process:
             step = {"step": int(source.name.removeprefix("step-"))} if every_checkpoint else {}
             print(json.dumps(step | scores_of(outcomes)), flush=True)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from vlp.cli.models import add_model_flags, add_search_flags, decoding_flags, load_model, print_results
 from vlp.cli.parser import Parser
 from vlp.data.annotations.events import read_events
-from vlp.data.files import FEATURE_SUFFIXES, VIDEO_SUFFIXES, walk
+from vlp.data.files import VIDEO_SUFFIXES, walk
 from vlp.data.records import Event
 from vlp.errors import UserError
 from vlp.metrics.results import Names
@@ -45,7 +45,7 @@ def _narrate(flags: argparse.Namespace) -> None:
     model = load_model(flags)
     bar = tqdm(unit=" windows and events", disable=None, delay=3, leave=False)
     narrator = EventGenerator(model, replace(model.decoding, **decoding_flags(flags)), bar.update)
-    files = list(walk(flags.files, VIDEO_SUFFIXES if model.network.tower else FEATURE_SUFFIXES))
+    files = list(walk(flags.files, model.readable_suffixes(VIDEO_SUFFIXES)))
     videos = [Video(file, duration or flags.duration, own) for file, duration, own in _segments(flags.segments, files)]
     told = zip(files, narrator.stream(videos, flags.batch_size or model.batch_size), strict=True)
     with bar:

@@ -4,7 +4,8 @@ import logging
 
 from vlp.cli.settings import parse
 from vlp.models.build import new_network
-from vlp.pretrained.store import locate, read_model
+from vlp.pretrained.loading import locate
+from vlp.pretrained.store import read_model
 from vlp.recipes.pretrain import PretrainConfig
 
 log = logging.getLogger(__name__)

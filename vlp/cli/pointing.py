@@ -8,10 +8,10 @@ from tqdm import tqdm
 
 from vlp.cli.models import add_model_flags, load_model
 from vlp.cli.parser import Parser
-from vlp.tasks.grounding.entries import entity_entries
 from vlp.data.shapes.samples import Shapes, grounded_scene
-from vlp.tasks.saliency.inference import Method
+from vlp.tasks.grounding.entries import entity_entries
 from vlp.tasks.saliency.evaluation import score_pointing
+from vlp.tasks.saliency.inference import Method
 
 
 def main(arguments: list[str]) -> None:

@@ -5,4 +5,4 @@ from vlp.recipes import pretrain
 
 
 def main(arguments: list[str]) -> None:
-    pretrain.run(parse(pretrain.PretrainConfig, "pretrain", "vlp pretrain", arguments))
+    pretrain.pretrain(parse(pretrain.PretrainConfig, "pretrain", "vlp pretrain", arguments))

@@ -82,7 +82,7 @@ def _captions(options: Namespace) -> None:
         claim(options.per_image, _is_per_image_file, "--per_image", inputs=[options.results, options.references])
     images = read_captions(options.references, chosen_columns(options))
     predictions = read_caption_results(options.results, {image.id: image.file for image in images}, options.subset)
-    references = {image.id: image.captions for image in _expected(images, predictions.keys(), options)}
+    references = {image.id: image.texts for image in _expected(images, predictions.keys(), options)}
     # A complete results file also has the images whose references were all rejected or blank.
     uncaptioned = [image.id for image in images if not image.captions and image.id in predictions]
     report_skipped(options.results, "images that have no reference captions", uncaptioned)

@@ -14,11 +14,12 @@ import yaml
 from vlp.cli.parser import Parser
 from vlp.data.shards.redact import without_credentials
 from vlp.errors import UserError
-from vlp.pretrained.store import locate, read_blueprint
-from vlp.train.setup import RecipeConfig
+from vlp.pretrained.loading import locate
+from vlp.pretrained.store import read_spec
 from vlp.train.run import begun_run
+from vlp.train.run_config import RunConfig
 
-Config = TypeVar("Config", bound=RecipeConfig)
+Config = TypeVar("Config", bound=RunConfig)
 
 _PACKAGE = Path(__file__).parents[1]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel, or clone
@@ -109,13 +110,12 @@ def _preset_layers(recipe: str, chosen: Layer) -> list[Layer]:
 
 def _starting_settings(init: str, preset: str | None) -> tuple[Layer, str]:
     """Return the model's settings for `--init`, and the preset, which by default is that model's own."""
-    spec, its_preset = read_blueprint(locate(init))
+    spec, its_preset = read_spec(locate(init))
     preset = preset or its_preset
-    inherited = {name: value for name, value in asdict(spec.config).items() if name not in _TRAINING_SWITCHES}
     switches = {
         name: value for name, value in _named("models", preset, "--preset").items() if name in _TRAINING_SWITCHES
     }
-    return inherited | switches, preset
+    return asdict(spec.architecture) | switches, preset
 
 
 def _texts_in(value: object) -> Iterator[str]:

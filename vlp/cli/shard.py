@@ -14,8 +14,8 @@ from vlp.cli.columns import add_column_flags, chosen_columns
 from vlp.cli.parser import Parser, positive
 from vlp.data.annotations import read_captions
 from vlp.data.files import IMAGE_SUFFIXES, Folder, Found
-from vlp.data.rules import DEFAULT_HOLD_OUT, MAX_HOLD_OUT
 from vlp.data.records import Captioned, Split
+from vlp.data.rules import DEFAULT_HOLD_OUT, MAX_HOLD_OUT
 from vlp.data.shards.writer import Encoded, claim_shard_folder, to_jpeg, write_shards
 from vlp.errors import BadSample, UserError
 from vlp.settings import within
@@ -112,8 +112,8 @@ def _locate(samples: list[Captioned], found: Mapping[str, Found]) -> list[Locate
     faults = [str(error) for sample in samples if isinstance(error := found[sample.file], BadSample)]
     if not located:
         raise UserError(f"found none of the {len(samples):,} images ({faults[0]}); point --images at their folder")
-    for fault in faults + [f"{sample.file} has no caption" for sample, _ in located if not sample.captions]:
-        log.warning("%s", fault)
+    for message in faults + [f"{sample.file} has no caption" for sample, _ in located if not sample.captions]:
+        log.warning("%s", message)
     return [(sample, path) for sample, path in located if sample.captions]
 
 

@@ -1,4 +1,4 @@
-"""A batch: images, and all their sentences packed end to end."""
+"""A batch: its images, and all of their sequences packed end to end."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,21 +9,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlp.data.text.sequences import IGNORE_INDEX, TokenSequence
 from vlp.data.media.tensors import Inputs
+from vlp.data.text.sequences import IGNORE_INDEX, TokenSequence
+
+Tensors = TypeVar("Tensors", bound=tuple[Any, ...])
 
 
 class PackedText(NamedTuple):
-    """Linear layers read the packed tokens, so they spend nothing on padding. Attention reads a row for each image."""
+    """The sequences of a batch, in two arrangements.
+
+    Linear layers read the packed tokens, so they spend nothing on padding. Attention reads one row for each image, which
+    holds that image's sequences end to end.
+    """
 
     tokens: Tensor  # [packed]
-    positions: Tensor  # [packed], from 0 in each sentence
+    positions: Tensor  # [packed], from 0 in each sequence
     bidirectional: Tensor  # [packed], 0 or 1
-    rows: Tensor  # [images, length]: which packed token stands at each place
-    places: Tensor  # [packed]: the other way round, into the flattened rows
-    sequence_ids: Tensor  # [images, length]: the number in the batch of the sentence at each place, -1 for padding
-    target_indices: Tensor  # [targets]: the packed tokens that predict something
-    targets: Tensor  # [targets], padded with NO_TARGET
+    rows: Tensor  # [images, row length], the packed token that stands at each place
+    places: Tensor  # [packed], each token's place in the flattened rows
+    sequence_ids: Tensor  # [images, row length], the number of the sequence at each place, and -1 for padding
+    target_indices: Tensor  # [targets], the packed tokens that predict something
+    targets: Tensor  # [targets], padded with IGNORE_INDEX
     weights: Tensor  # [targets]
 
     @property
@@ -35,54 +41,84 @@ class PackedText(NamedTuple):
         return self.places // self.rows.shape[1]
 
     def in_rows(self, packed: Tensor) -> Tensor:
-        """[packed, ...] gives [images, length, ...]."""
+        """Turn [packed, ...] into [images, row length, ...]."""
         return packed.index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape)
 
     def at_targets(self, rows: Tensor) -> Tensor:
-        """[images, length, ...] gives [targets, ...]."""
+        """Turn [images, row length, ...] into [targets, ...]."""
         return rows.flatten(0, 1).index_select(0, self.places[self.target_indices])
 
 
-class Excerpts(NamedTuple):
-    """Sentences about a few frames of a clip. Each has a row, and sees those frames as a clip of their own."""
+@dataclass(frozen=True)
+class Batch:
+    """One micro-batch. An unreadable sample keeps its slot, with None for its key and no texts."""
 
-    frames: Tensor  # [excerpts, frames], by number among all of the batch's
-    text: PackedText
+    inputs: Inputs
+    text: Any  # This is a `PackedText`, unless the task packs its sequences in a way of its own.
+    keys: list[Any]
+    texts: list[tuple[Any, ...]]  # These are each image's captions or questions, as its sample has them.
+    seeds: list[int]
+    places: range  # These are places in the epoch. The range is empty where a step has nothing left for this rank.
+    faults: list[str]
+    # The loader counts the rest, so that the training step need not ask the device.
+    pairs: int  # A pair is an image and one of its sequences.
+    tokens: int
+    targets: int
+    unknown_tokens: int = 0
+    truncated_tokens: int = 0
+
+    def to(self, device: torch.device) -> "Batch":
+        return replace(self, inputs=to_device(self.inputs, device), text=to_device(self.text, device))
+
+    def pin_memory(self) -> "Batch":
+        pin = Tensor.pin_memory
+        return replace(self, inputs=map_tensors(pin, self.inputs), text=map_tensors(pin, self.text))
 
 
 def pack(by_image: Sequence[Sequence[TokenSequence]]) -> PackedText:
-    sentences = list(chain.from_iterable(by_image))
-    lengths = np.array([len(sentence.tokens) for sentence in sentences], dtype=np.int64)
-    row_lengths = np.array([sum(len(sentence.tokens) for sentence in row) for row in by_image])
+    """Pack each image's sequences. Every size is rounded up to one of a few."""
+    sequences = list(chain.from_iterable(by_image))
+    lengths = np.array([len(sequence.tokens) for sequence in sequences], dtype=np.int64)
+    row_lengths = np.array([sum(len(sequence.tokens) for sequence in row) for row in by_image])
     filled = np.arange(_rounded_up(row_lengths.max(), 8)) < row_lengths[:, None]
-    rows, sentence = np.zeros(filled.shape, dtype=np.int64), np.full(filled.shape, -1)
+    rows, sequence_ids = np.zeros(filled.shape, dtype=np.int64), np.full(filled.shape, -1)
     rows[filled] = np.arange(lengths.sum())
-    sentence[filled] = np.repeat(np.arange(len(sentences)), lengths)
-    targets = np.array([target for sentence in sentences for target in sentence.targets], dtype=np.int64)
-    asked = np.flatnonzero(targets != IGNORE_INDEX)
-    weights = np.array([weight for one in sentences for weight in one.weights or [1] * len(one.tokens)], np.float32)
+    sequence_ids[filled] = np.repeat(np.arange(len(sequences)), lengths)
+
+    targets = np.array([target for sequence in sequences for target in sequence.targets], dtype=np.int64)
+    weights = [weight for sequence in sequences for weight in sequence.weights or [1] * len(sequence.tokens)]
+    target_indices = np.flatnonzero(targets != IGNORE_INDEX)
     return PackedText(
-        tokens=_padded([token for sentence in sentences for token in sentence.tokens]),
+        tokens=_padded([token for sequence in sequences for token in sequence.tokens]),
         positions=_padded([position for length in lengths.tolist() for position in range(length)]),
-        bidirectional=_padded(np.repeat([sentence.bidirectional for sentence in sentences], lengths)),
+        bidirectional=_padded(np.repeat([sequence.bidirectional for sequence in sequences], lengths)),
         rows=torch.from_numpy(rows),
         places=_padded(np.flatnonzero(filled)),
-        sequence_ids=torch.from_numpy(sentence),
-        target_indices=_padded(asked),
-        targets=_padded(targets[asked], IGNORE_INDEX),
-        weights=_padded(weights[asked], dtype=np.float32),
+        sequence_ids=torch.from_numpy(sequence_ids),
+        target_indices=_padded(target_indices),
+        targets=_padded(targets[target_indices], IGNORE_INDEX),
+        weights=_padded(np.array(weights, np.float32)[target_indices], dtype=np.float32),
     )
 
 
-def pack_excerpts(by_clip: Sequence[Sequence[TokenSequence]], frames: int) -> Excerpts | None:
-    """Of clips with so many `frames`, the sentences that name some."""
-    chosen = [(clip, one) for clip, sentences in enumerate(by_clip) for one in sentences if one.frames]
-    numbers = [[clip * frames + frame for frame in one.frames] for clip, one in chosen]
-    return Excerpts(torch.tensor(numbers), pack([[one] for _, one in chosen])) if chosen else None
+def map_tensors(change: Callable[[Tensor], Tensor], tensors: Tensors) -> Tensors:
+    """Apply `change` to every tensor of a named tuple, and of the named tuples within it."""
+
+    def changed(value: Any) -> Any:
+        if value is None:
+            return None
+        return change(value) if isinstance(value, Tensor) else map_tensors(change, value)
+
+    return type(tensors)(*map(changed, tensors))
+
+
+def to_device(tensors: Tensors, device: torch.device) -> Tensors:
+    """Move a named tuple of tensors from the host to a device, without waiting for the device."""
+    return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), tensors)
 
 
 def _rounded_up(size: int, least_step: int) -> int:
-    """Few distinct shapes keep kernels and allocators warm. Large sizes grow by a sixteenth at most."""
+    """Round a size up, since few distinct shapes keep kernels and allocators warm. A large one grows by 1/16 at most."""
     step = max(least_step, 1 << max(0, int(size).bit_length() - 5))
     return max(step, -(-int(size) // step) * step)
 
@@ -91,40 +127,3 @@ def _padded(values: Sequence[int] | np.ndarray, filler: int = 0, dtype: type = n
     padded: np.ndarray = np.full(_rounded_up(len(values), 16), filler, dtype=dtype)
     padded[: len(values)] = values
     return torch.from_numpy(padded)
-
-
-@dataclass(frozen=True)
-class Batch:
-    inputs: Inputs
-    text: PackedText
-    # For each image. An unreadable sample keeps its slot, with no key and no texts.
-    keys: list[Any]
-    texts: list[tuple[Any, ...]]
-    seeds: list[int]
-    places: range  # in the pass; empty where the step has nothing left for this rank
-    faults: list[str]
-    # Counted by the loader, so that the training step need not ask the device.
-    pairs: int
-    tokens: int
-    targets: int
-    unknown_tokens: int
-    excerpts: Excerpts | None = None
-    truncated_tokens: int = 0
-
-    def to(self, device: torch.device) -> "Batch":
-        return self._mapped(lambda tensor: tensor.to(device, non_blocking=True))
-
-    def pin_memory(self) -> "Batch":
-        return self._mapped(Tensor.pin_memory)
-
-    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        inputs, text = map_tensors(change, self.inputs), map_tensors(change, self.text)
-        return replace(self, inputs=inputs, text=text, excerpts=self.excerpts and map_tensors(change, self.excerpts))
-
-
-Tensors = TypeVar("Tensors", bound=Inputs | PackedText | Excerpts)
-
-
-def map_tensors(change: Callable[[Tensor], Tensor], tensors: Tensors) -> Tensors:
-    kind: Any = type(tensors)
-    return kind._make(change(one) if isinstance(one, Tensor) else one and map_tensors(change, one) for one in tensors)

@@ -1,15 +1,35 @@
-"""The data settings that all finetuning recipes share."""
+"""The `--data.*` flags that all recipes share, and those that all finetuning recipes share."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
+from vlp.data import built_in
 from vlp.data.entries import Entry
-from vlp.data.rules import DEFAULT_HOLD_OUT, MAX_HOLD_OUT
 from vlp.data.records import Split
+from vlp.data.rules import CURRENT_RULES, DEFAULT_HOLD_OUT, MAX_HOLD_OUT
 from vlp.data.splits import Splits, for_evaluation, for_training, media_identity, text_identity
-from vlp.train.setup import DataConfig
 from vlp.settings import at_least, may_change_on_resume, within
+
+
+@dataclass
+class DataConfig:
+    """The data.
+
+    Args:
+        workers: Loader processes for each rank. By default none on a CPU, and up to 8 for a GPU.
+        scenes: How many of the built-in shapes to train on, where no data is named.
+        rules: The version of the rules that choose samples and splits. A resumed run keeps the one that it began with.
+    """
+
+    workers: int | None = may_change_on_resume(None)
+    scenes: int = 4000
+    rules: int = CURRENT_RULES
+
+    def __post_init__(self) -> None:
+        at_least(0, "--data.", self, "workers")
+        at_least(1, "--data.", self, "scenes")
 
 
 @dataclass
@@ -25,6 +45,8 @@ class FinetuneData(DataConfig, ABC):
         cache: Where a frozen tower's features are kept. By default in ~/.cache/vlp.
         cache_gb: The most that may be there. Features that do not fit are computed at every step.
     """
+
+    sample_kind: ClassVar[built_in.SampleKind] = "captioned images"  # This chooses the built-in data.
 
     annotations: Path | None = may_change_on_resume(None)
     val_annotations: Path | None = may_change_on_resume(None)
@@ -56,7 +78,7 @@ class FinetuneData(DataConfig, ABC):
         """Return the samples of each split. An evaluation names the `split` that it was asked for, if any."""
         entries = self.entries(training)
         if not entries:
-            return self.shapes()
+            return built_in.built_in_splits(self.sample_kind, self.scenes)
         if training:
             return for_training(entries, self.hold_out, self.extras, self.rules)
         has_val = "val" in entries or any(entry.split == "val" for entry in entries.get("train", ()))
@@ -67,7 +89,7 @@ class FinetuneData(DataConfig, ABC):
     def identity(self, splits: Splits) -> dict[str, str]:
         """Return, by flag, what tells this data from any other wherever its files lie."""
         if not self.named:
-            return {"--data.annotations": "the built-in shapes"}
+            return {"--data.annotations": built_in.NAME}
         return {"--data.annotations": text_identity(splits), "the content of the pictures": media_identity(splits)}
 
     def extras(self, train: list[Entry]) -> list[Entry]:
@@ -77,6 +99,3 @@ class FinetuneData(DataConfig, ABC):
     @abstractmethod
     def entries(self, training: bool) -> dict[Split, list[Entry]]:
         """What the flags name, by the split that each flag is for."""
-
-    @abstractmethod
-    def shapes(self) -> Splits: ...

@@ -12,8 +12,8 @@ from typing import TypeVar
 from vlp.data.entries import Entry
 from vlp.data.files import coco_number
 from vlp.data.fingerprints import file_fingerprint, media_fingerprint, start_fingerprints
-from vlp.data.shards.reader import Location
 from vlp.data.shards.listing import Counted
+from vlp.data.shards.reader import Location
 
 T = TypeVar("T")
 

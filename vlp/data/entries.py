@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vlp.data.media.features import Features, RegionTable, with_flow
 from vlp.data.files import FEATURE_SUFFIXES, Folder, Found, coco_number, holds_any, suffixes_under, without_stand_ins
+from vlp.data.media.features import Features, RegionTable, with_flow
 from vlp.data.media.sources import Deferred, Media, by_suffix, present, unreadable
+from vlp.data.records import CaptionRecord, Split
 from vlp.data.rules import CURRENT_RULES, FIRST_RULES
-from vlp.data.records import Split
-from vlp.data.shards.reader import Shard
-from vlp.data.shards.listing import list_shards
 from vlp.data.sample import Sample
+from vlp.data.shards.listing import list_shards
+from vlp.data.shards.reader import Shard
 from vlp.errors import BadSample, UserError
 from vlp.system import allow_many_open_files
 
@@ -36,12 +36,16 @@ def located(
     suffixes: Iterable[str],
     rules: int = CURRENT_RULES,
 ) -> list[Entry]:
-    """Find the media of each (id, file, texts, split) in a folder of media or of features, or in a table of regions."""
+    """Find the media of each (id, file, texts, split) in a folder of media or of features, or in a table of regions.
+
+    A text that is a plain string becomes a `CaptionRecord`.
+    """
     records = list(records)
     ids, files = [str(record[0]) for record in records], [record[1] for record in records]
     paths, media_at = _search(root, suffixes_under(rules, suffixes), ids, files, rules)
     entries = []
-    for (key, _, texts, split), path in zip(records, paths, strict=True):
+    for (key, _, given, split), path in zip(records, paths, strict=True):
+        texts = tuple(CaptionRecord(text) if isinstance(text, str) else text for text in given)
         if isinstance(path, BadSample):  # It keeps its slot, so the order of the rest does not depend on it.
             entries.append(Entry(Sample(key, unreadable(str(path)), texts), split, None, str(path)))
         else:

@@ -15,19 +15,18 @@ import torch
 from PIL import Image
 from safetensors import SafetensorError
 from safetensors.torch import load, save
+from torch import nn
 from tqdm import tqdm
 
 from vlp.data.batch import map_tensors
-from vlp.data.loader import Share
+from vlp.data.loader import Share, evaluation_loader
+from vlp.data.media.processor import ImageProcessor
 from vlp.data.media.sources import Deferred, Media, Segment, VideoFile, present
-from vlp.data.sample import ListSource, Sample
 from vlp.data.media.tensors import VisualFeatures
-from vlp.errors import BadSample, UserError
-from vlp.models.vision_encoder import VisionEncoder
-from vlp.pretrained import Model
-from vlp.train.setup import evaluation_loader
-from vlp.system import write_atomically
+from vlp.data.sample import ListSource, Sample
 from vlp.distributed.world import World
+from vlp.errors import BadSample, UserError
+from vlp.system import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +34,19 @@ FORMAT_VERSION = 1
 
 
 class FeatureCache:
-    def __init__(self, root: Path, gigabytes: float, model: Model, dtype: torch.dtype, world: World) -> None:
-        assert model.network.tower
-        self._root, self._limit, self._model, self._dtype, self._world = root, gigabytes * 1e9, model, dtype, world
-        self._tower: VisionEncoder = model.network.tower
-        self._folder = root / self._tower_digest()
+    def __init__(
+        self,
+        root: Path,
+        gigabytes: float,
+        encoder: nn.Module,
+        image_processor: ImageProcessor,
+        dtype: torch.dtype,
+        world: World,
+    ) -> None:
+        """The `extra_repr` of the vision `encoder` must show every setting that its features depend on."""
+        self._root, self._limit, self._dtype, self._world = root, gigabytes * 1e9, dtype, world
+        self._encoder, self._image_processor = encoder, image_processor
+        self._folder = root / self._encoder_digest()
 
     def fill(self, samples: Sequence[Sample], share: Share) -> Sequence[Sample]:
         """The samples with their features in place of their pixels, or as they are if those would not fit."""
@@ -47,7 +54,9 @@ class FeatureCache:
         mine = range(world.rank, len(samples), world.size)
         entries = dict(world.gather([(place, self._entry(samples[place].media)) for place in mine]))
         places = {entry: place for place, entry in entries.items() if entry}  # one for samples that look the same
-        absent = world.run_on_main_process(lambda: sorted(place for entry, place in places.items() if not entry.exists()))
+        absent = world.run_on_main_process(
+            lambda: sorted(place for entry, place in places.items() if not entry.exists())
+        )
         if absent and not world.run_on_main_process(lambda: self._has_room(len(absent))):
             return samples
         if absent:
@@ -62,14 +71,14 @@ class FeatureCache:
 
     def _compute(self, samples: list[Sample], share: Share) -> set[Path]:
         """Write each sample's features to its key. Returns the keys that could not be read."""
-        tower = copy.deepcopy(self._tower).to(self._world.device, self._dtype).eval()
-        frames = self._model.image_processor.frames
+        tower = copy.deepcopy(self._encoder).to(self._world.device, self._dtype).eval()
+        frames = self._image_processor.frames
         loader = evaluation_loader(
-            ListSource(samples), self._model, share._replace(micro_batch_size=max(1, 32 // frames))
+            ListSource(samples), self._image_processor, share._replace(micro_batch_size=max(1, 32 // frames))
         )
         failed = []
         shown = None if self._world.is_main_process else True
-        batches = self._world.watchdog.watched(loader.one_pass())
+        batches = self._world.watchdog.watched(loader.one_epoch())
         for batch in tqdm(batches, total=loader.schedule.steps_per_epoch, disable=shown, leave=False):
             with torch.no_grad():
                 visual = map_tensors(torch.Tensor.cpu, tower(batch.to(self._world.device).inputs))
@@ -84,10 +93,9 @@ class FeatureCache:
         return set(self._world.gather(failed))
 
     def _has_room(self, entries: int) -> bool:
-        frames, shape = self._model.image_processor.frames, self._tower.shape
-        needed = (
-            entries * frames * (shape.extra + self._tower.cells(frames)) * (shape.width * self._dtype.itemsize + 20)
-        )
+        with torch.no_grad():
+            _, tokens, width = self._encoder.eval()(self._image_processor.blank()).features.shape
+        needed = entries * tokens * (width * self._dtype.itemsize + 20)  # A token's box and time take 20 bytes.
         used = sum(file.stat().st_size for file in self._root.glob("*/*/*.safetensors"))
         if used + needed > self._limit:
             log.warning(
@@ -96,17 +104,10 @@ class FeatureCache:
             )
         return used + needed <= self._limit
 
-    def _tower_digest(self) -> str:
-        tower, image_processor = self._tower, self._model.image_processor
-        settings = (
-            tower.config.tower,
-            tower.config.tower_options,
-            tower.shape,
-            tower.pool(1),
-            tower.pool(image_processor.frames),
-        )
-        digest = hashlib.sha256(repr((FORMAT_VERSION, settings, image_processor, self._dtype)).encode())
-        for weight in tower.state_dict().values():
+    def _encoder_digest(self) -> str:
+        settings = (FORMAT_VERSION, self._encoder.extra_repr(), self._image_processor, self._dtype)
+        digest = hashlib.sha256(repr(settings).encode())
+        for weight in self._encoder.state_dict().values():
             digest.update(weight.flatten().view(torch.uint8).numpy())
         return digest.hexdigest()[:24]
 

@@ -13,15 +13,17 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from vlp.data.batch import Batch, pack, pack_excerpts
-from vlp.data.sampler import Purpose, Schedule, generator
-from vlp.data.text.sequences import IGNORE_INDEX, TokenSequence
-from vlp.data.sample import Framed, ListSource, Source
+from vlp.data.batch import Batch, pack
 from vlp.data.media.processor import ImageProcessor
 from vlp.data.media.tensors import Inputs, Pixels, join
+from vlp.data.sample import Augmented, ListSource, Source
+from vlp.data.sampler import Purpose, Schedule, generator
+from vlp.data.text.sequences import IGNORE_INDEX, TokenSequence
+from vlp.distributed.world import World
 from vlp.errors import BadSample, UserError
 
 TextProcessor = Callable[[Sequence[Any], np.random.Generator], list[TokenSequence]]
+Packer = Callable[[Sequence[Sequence[TokenSequence]]], Any]  # This makes a batch's `text` of each image's sequences.
 
 
 class Share(NamedTuple):
@@ -33,9 +35,17 @@ class Share(NamedTuple):
     workers: int = 0
     pin_memory: bool = False
 
+    @classmethod
+    def of(cls, world: World, micro_batch_size: int, workers: int | None = None) -> "Share":
+        """Return this rank's share. By default a GPU gets up to 8 workers. On a CPU they would only slow the step."""
+        on_gpu = world.device.type == "cuda"
+        if workers is None:
+            workers = max(count for count in (0, 1, 2, 4, 8) if count < world.cores) if on_gpu else 0
+        return cls(micro_batch_size, world.rank, world.size, workers, pin_memory=on_gpu)
+
 
 class PatchDrop(NamedTuple):
-    cells: int  # in the whole grid
+    patches: int  # This is the number of pooled patches in the whole grid.
     kept: int
     until_step: int
 
@@ -44,20 +54,21 @@ class _Item(NamedTuple):
     key: Any
     texts: tuple[Any, ...]
     inputs: Inputs
-    sentences: list[TokenSequence]
+    sequences: list[TokenSequence]
 
 
 @dataclass
 class Loader(Dataset):
     source: Source
     image_processor: ImageProcessor
-    writer: TextProcessor
-    unknown_token: int
+    text_processor: TextProcessor
     batch_size: int
     share: Share
     seed: int = 0
     augment: bool = False
     drop: PatchDrop | None = None
+    pack: Packer = pack
+    unknown_token: int = -1  # Batches count this token.
 
     def __post_init__(self) -> None:
         self.schedule = Schedule(len(self.source), self.batch_size)
@@ -65,7 +76,7 @@ class Loader(Dataset):
 
     def steps(self, first: int, last: int) -> Generator[list[Batch], None, None]:
         """This rank's micro-batches for each step from `first` up to `last`. Every rank gets as many."""
-        if self.share.workers and isinstance(self.source, ListSource | Framed):
+        if self.share.workers and isinstance(self.source, ListSource | Augmented):
             self.source.before_fork()
         loader = DataLoader(
             self,
@@ -89,7 +100,7 @@ class Loader(Dataset):
                 yield step
                 step = []
 
-    def one_pass(self) -> Iterator[Batch]:
+    def one_epoch(self) -> Iterator[Batch]:
         for step in self.steps(0, self.schedule.steps_per_epoch):
             yield from step
 
@@ -111,38 +122,49 @@ class Loader(Dataset):
                 items[slot] = self._item(epoch, place, randoms[slot])
             except BadSample as fault:
                 faults.append(str(fault))
-        # An empty slot borrows a neighbour's picture to keep the batch's shape. With no sentence it carries no loss.
-        filler = _Item(None, (), next((item.inputs for item in items if item), None) or self.image_processor.blank(), [])
+        # An empty slot borrows a neighbour's picture to keep the batch's shape. With no sequence it carries no loss.
+        filler = _Item(
+            None, (), next((item.inputs for item in items if item), None) or self.image_processor.blank(), []
+        )
         filled = [item or filler for item in items]
         inputs = join([item.inputs for item in filled])
         if drop and isinstance(inputs, Pixels):
-            cells = np.stack([np.sort(random.permutation(drop.cells)[: drop.kept]) for random in randoms])
-            inputs = inputs._replace(cells=torch.from_numpy(cells))
-        sentences = [sentence for item in filled for sentence in item.sentences]
+            kept = np.stack([np.sort(random.permutation(drop.patches)[: drop.kept]) for random in randoms])
+            inputs = inputs._replace(kept_patches=torch.from_numpy(kept))
+        sequences = [sequence for item in filled for sequence in item.sequences]
         return Batch(
             inputs=inputs,
-            text=pack([[one for one in item.sentences if not one.frames] for item in filled]),
-            excerpts=pack_excerpts([item.sentences for item in filled], self.image_processor.frames),
+            text=self.pack([item.sequences for item in filled]),
             keys=[item.key for item in filled],
             texts=[item.texts for item in filled],
             seeds=[int(random.integers(2**63)) for random in randoms],
             places=places,
             faults=faults,
-            pairs=len(sentences),
-            tokens=sum(len(one.tokens) for one in sentences),
-            targets=sum(len(one.targets) - one.targets.count(IGNORE_INDEX) for one in sentences),
-            unknown_tokens=sum(one.tokens.count(self.unknown_token) for one in sentences),
-            truncated_tokens=sum(sentence.truncated_tokens for sentence in sentences),
+            pairs=len(sequences),
+            tokens=sum(len(sequence.tokens) for sequence in sequences),
+            targets=sum(len(sequence.targets) - sequence.targets.count(IGNORE_INDEX) for sequence in sequences),
+            unknown_tokens=sum(sequence.tokens.count(self.unknown_token) for sequence in sequences),
+            truncated_tokens=sum(sequence.truncated_tokens for sequence in sequences),
         )
 
     def _item(self, epoch: int, place: int, random: np.random.Generator) -> _Item:
         sample = self.source.read(epoch, place)
         try:
-            sentences = self.writer(sample.texts, random)
+            sequences = self.text_processor(sample.texts, random)
             inputs = self.image_processor(sample.media, random if self.augment else None)
         except BadSample as fault:
             raise BadSample(f"{sample.key}: {fault}") from None
-        return _Item(sample.key, sample.texts, inputs, sentences)
+        return _Item(sample.key, sample.texts, inputs, sequences)
+
+
+def evaluation_loader(
+    source: Source,
+    image_processor: ImageProcessor,
+    share: Share,
+    text_processor: TextProcessor = lambda texts, random: [],
+) -> Loader:
+    """Return a loader of whole pictures with every patch, which gives each sample to exactly one rank."""
+    return Loader(source, image_processor, text_processor, share.micro_batch_size * share.ranks, share)
 
 
 def _as_it_is(batch: Any) -> Any:

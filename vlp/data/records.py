@@ -7,14 +7,32 @@ Split = Literal["train", "val", "test"]
 Box = tuple[float, float, float, float]  # left, top, right and bottom, from 0 to 1
 
 
+class CaptionRecord(NamedTuple):
+    """A caption as the data has it."""
+
+    text: str
+    style: str | None = None
+    # A sentence that was not written about its image has labels, which are the only words in it that are true of that
+    # image. A sentence that has no image has an empty tuple.
+    labels: tuple[str, ...] | None = None
+
+    @property
+    def is_unpaired(self) -> bool:
+        return self.labels is not None
+
+
 @dataclass(frozen=True, slots=True)
 class Captioned:
     """One image or clip with all of its captions."""
 
     id: int | str  # as the benchmark's server knows it: COCO's number, else the file or clip name
     file: str  # relative to the folder of images or videos
-    captions: tuple[str, ...]  # as written; empty for a test image with no published captions
+    captions: tuple[CaptionRecord, ...]  # as written; empty for a test image with no published captions
     split: Split | None = None  # None where the source has no splits
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return tuple(caption.text for caption in self.captions)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,30 +81,3 @@ class VideoEvents(NamedTuple):
 
     duration: float
     events: tuple[Event, ...]  # by start, then end
-
-
-class Styled(str):
-    """A caption that is written in a named style."""
-
-    style: str
-
-    def __repr__(self) -> str:  # tells one data set from another
-        return f"{self.style}: {super().__repr__()}"
-
-
-def in_style(text: str, style: str | None) -> str:
-    if not style:
-        return text
-    styled = Styled(text)
-    styled.style = style
-    return styled
-
-
-def style_of(text: str) -> str | None:
-    return text.style if isinstance(text, Styled) else None
-
-
-class Borrowed(str):
-    """A sentence that was not written about its image. Only `labels` in it are true of that; with none, it has none."""
-
-    labels: tuple[str, ...] = ()

@@ -1,14 +1,17 @@
 """What a loader reads from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from vlp.data.compact import Compact
-from vlp.data.media.sources import Media
+from vlp.data.media.features import Features, FeatureWidths
+from vlp.data.media.sources import Media, present
 from vlp.data.sampler import Purpose, generator
+from vlp.errors import BadSample
 
 
 class Sample(NamedTuple):
@@ -42,17 +45,17 @@ class ListSource:
             self._samples = Compact(self._samples, Sample)
 
 
-class Framed:
-    """Another source's samples, each as `frame` shows it: for augmenting that changes the text with the picture."""
+class Augmented:
+    """Another source's samples, changed by `augment`. This is for a change of the picture that changes the text too."""
 
-    def __init__(self, source: ListSource, frame: Callable[[Sample, np.random.Generator], Sample], seed: int) -> None:
-        self._source, self._frame, self._seed = source, frame, seed
+    def __init__(self, source: ListSource, augment: Callable[[Sample, np.random.Generator], Sample], seed: int) -> None:
+        self._source, self._augment, self._seed = source, augment, seed
 
     def __len__(self) -> int:
         return len(self._source)
 
     def read(self, epoch: int, place: int) -> Sample:
-        return self._frame(self._source.read(epoch, place), generator(self._seed, Purpose.FRAMING, epoch, place))
+        return self._augment(self._source.read(epoch, place), generator(self._seed, Purpose.FRAMING, epoch, place))
 
     def before_fork(self) -> None:
         self._source.before_fork()
@@ -69,6 +72,24 @@ class FirstOf:
 
     def read(self, epoch: int, place: int) -> Sample:
         return self._source.read(0, place)
+
+
+def first_samples(source: Source, count: int) -> Iterator[Sample]:
+    """Yield the readable ones among a source's first `count` samples. An epoch over the source names the others."""
+    for place in range(min(count, len(source))):
+        with suppress(BadSample):
+            yield source.read(0, place)
+
+
+def stored_widths(samples: Sequence[Sample]) -> FeatureWidths | None:
+    """Return the widths of the first readable sample, if it is stored features."""
+    for sample in samples:
+        with suppress(BadSample):
+            media = present(sample.media)
+            if not isinstance(media, Features):
+                return None
+            return FeatureWidths(media.values.shape[1], media.flow_width, has_boxes=media.boxes is not None)
+    return None
 
 
 @lru_cache(maxsize=1)

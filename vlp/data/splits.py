@@ -12,8 +12,8 @@ from typing import Any
 from vlp.data.copies import copied_images
 from vlp.data.entries import Entry
 from vlp.data.fingerprints import collection_fingerprint
+from vlp.data.records import CaptionRecord, Split, VideoEvents
 from vlp.data.rules import CURRENT_RULES, FIRST_RULES
-from vlp.data.records import Split
 from vlp.data.sample import Sample
 from vlp.errors import UserError, some
 
@@ -72,8 +72,22 @@ def text_identity(splits: Splits) -> str:
     digest = hashlib.sha256()
     for split in sorted(splits):
         for sample in splits[split]:
-            digest.update(ascii((split, sample.key, sample.texts)).encode())
+            digest.update(f"({split!a}, {sample.key!a}, {_spelled_out(sample.texts)})".encode())
     return f"{len(splits['train']):,} training samples ({digest.hexdigest()[:8]})"
+
+
+def _spelled_out(texts: tuple[Any, ...]) -> str:
+    """Return a sample's texts as a run's digest has them. Stored runs hold that digest, so this form must not change."""
+    items = []
+    for text in texts:
+        if isinstance(text, CaptionRecord):
+            style = text.style.encode("ascii", "backslashreplace").decode() + ": " if text.style else ""
+            items.append(style + ascii(text.text))
+        elif isinstance(text, VideoEvents):
+            items.append(f"Story(duration={text.duration!a}, events={text.events!a})")
+        else:
+            items.append(ascii(text))
+    return f"({', '.join(items)}{',' if len(items) == 1 else ''})"
 
 
 def media_identity(splits: Splits) -> str:

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from vlp.errors import UserError
-from vlp.system import keep_freed_memory, usable_cores
 from vlp.distributed.hardware import choose_device, requested_threads
 from vlp.distributed.rendezvous import DEFAULT_TIMEOUT, start_process_group
 from vlp.distributed.watchdog import Watchdog
+from vlp.errors import UserError
+from vlp.system import keep_freed_memory, usable_cores
 
 T = TypeVar("T")
 

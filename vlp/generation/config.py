@@ -1,6 +1,6 @@
 """The settings of a search."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vlp.errors import UserError
 from vlp.settings import at_least, within
@@ -40,3 +40,22 @@ class Decoding:
         within(1e-6, 1, "", self, "top_p")
         if self.max_length and self.min_length > self.max_length:  # A recipe leaves it open until it sees the data.
             raise UserError(f"min_length ({self.min_length}) must not exceed max_length ({self.max_length})")
+
+
+@dataclass(frozen=True)
+class DecodingConfig(Decoding):
+    """How captions are written. A saved model keeps these as its defaults.
+
+    Args:
+        max_length: The most tokens. By default enough for the longest text that training keeps, and at least 30.
+    """
+
+    max_length: int | None = None  # type: ignore[assignment]
+
+    def fitted(self, longest: int, max_positions: int) -> Decoding:
+        """Return these settings with the user's `max_length`, or else with one that holds `longest` tokens."""
+        for name in ("min_length", "max_length"):
+            if (getattr(self, name) or 0) > max_positions:
+                raise UserError(f"--decoding.{name} must be at most {max_positions}, the language model's positions")
+        length = self.max_length or min(max_positions, max(longest, Decoding.max_length, self.min_length))
+        return Decoding(**vars(replace(self, max_length=length)))

@@ -60,9 +60,7 @@ class Constraints:
                 text = word_pattern([written], plurals=False).sub(typed.replace("\\", r"\\"), text)
         return text
 
-    def choose(
-        self, log_probs: Tensor, so_far: Tensor, tokens: Tensor, written: Tensor, max_length: int
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def choose(self, log_probs: Tensor, so_far: Tensor, tokens: Tensor, room: int) -> tuple[Tensor, Tensor, Tensor]:
         """Each group's candidates: first those that end, then no more unfinished ones than there are beams."""
         images, groups, width, words = log_probs.shape
         sought = sorted({self._end, *chain.from_iterable(tokens for _, tokens in self._wanted)})
@@ -70,18 +68,18 @@ class Constraints:
         lists = [part.tolist() for part in (so_far, tokens, best.values, best.indices, log_probs[..., sought])]
         chosen = torch.tensor([-math.inf, 0, 0], dtype=torch.float64).repeat(images, groups, 2 * width, 1)
         for image, group in product(range(images), range(groups)):
-            beams, length = list(zip(*(part[image][group] for part in lists), strict=True)), int(written[image, group])
+            beams = list(zip(*(part[image][group] for part in lists), strict=True))
             offered = [
                 (total + log_prob, parent, token)
                 for parent, (total, past, values, likeliest, of_sought) in enumerate(beams)
                 if total > -math.inf
                 for token, log_prob in (
                     dict(zip(likeliest, values, strict=True))
-                    | (self._forced(past, dict(zip(sought, of_sought, strict=True))) if length >= 0 else {})
+                    | self._forced(past, dict(zip(sought, of_sought, strict=True)))
                 ).items()
                 if log_prob > -math.inf
             ]
-            if kept := self._allocate(offered, [beam[1] for beam in beams], max_length - length - 1, width):
+            if kept := self._allocate(offered, [beam[1] for beam in beams], room, width):
                 chosen[image, group, : len(kept)] = torch.tensor(kept, dtype=torch.float64)
         totals, parents, word = chosen.to(log_probs.device).unbind(-1)
         return totals.float(), parents.long(), word.long()

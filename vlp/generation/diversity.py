@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from vlp.metrics.unspaced import split_characters
 from vlp.generation.beam_search import Hypothesis
+from vlp.metrics.unspaced import split_characters
 
 NOVELTY = 1.5  # what a wholly new sentence is worth, in log-probability a token
 

@@ -1,4 +1,8 @@
-"""Many small programs that each wait on the model in turn, run as one batch."""
+"""Constrained decoding in which a small program, not a search, chooses each token.
+
+A program is a generator. It yields the tokens that the model is to read, and is sent the probabilities of the next
+token. What it returns is its result. Many programs run as one batch, and those of an image share its prefix.
+"""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from itertools import islice
@@ -6,47 +10,65 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from vlp.data.media.tensors import VisualFeatures
 from vlp.models.captioner import Captioner
 
-Ask = TypeVar("Ask")
+Request = TypeVar("Request")
 Reply = TypeVar("Reply")
 Result = TypeVar("Result")
-Script = Generator[int, np.ndarray, Result]  # gives a token to read, and gets the probabilities of the next
+Program = Generator[list[int], np.ndarray, Result]
 
 
-def in_lockstep(
-    tasks: Sequence[Generator[Ask, Reply, Result]], serve: Callable[[dict[int, Ask]], Mapping[int, Reply]]
+def run_in_lockstep(
+    generators: Sequence[Generator[Request, Reply, Result]], serve: Callable[[dict[int, Request]], Mapping[int, Reply]]
 ) -> list[Result]:
-    """Each task's result. `serve` answers what all the unfinished ones ask, by their numbers."""
+    """Return each generator's result. `serve` answers the requests of all unfinished ones at once, by their numbers."""
     results = {}
-    replies: Mapping[int, Any] = dict.fromkeys(range(len(tasks)))
+    replies: Mapping[int, Any] = dict.fromkeys(range(len(generators)))
     while replies:
-        asks = {}
+        requests = {}
         for number, reply in replies.items():
             try:
-                asks[number] = tasks[number].send(reply)
-            except StopIteration as done:
-                results[number] = done.value
-        replies = serve(asks) if asks else {}
-    return [results[number] for number in range(len(tasks))]
+                requests[number] = generators[number].send(reply)
+            except StopIteration as finished:
+                results[number] = finished.value
+        replies = serve(requests) if requests else {}
+    return [results[number] for number in range(len(generators))]
 
 
 @torch.no_grad()
-def follow(model: Captioner, visual: VisualFeatures, scripts: Sequence[Sequence[Script[Result]]]) -> list[list[Result]]:
-    """Decode where a script, not a search, chooses each token. An image's scripts share its prefix."""
-    width = max(1, *map(len, scripts))
-    state = model.start(visual, width)
-    places = [(image, slot) for image, own in enumerate(scripts) for slot in range(len(own))]
+def run_programs(
+    model: Captioner, visual: VisualFeatures, programs: Sequence[Sequence[Program[Result]]]
+) -> list[list[Result]]:
+    """Return the result of each program of each image. What a program yields first is its prompt, and is prefilled."""
+    if not any(programs):
+        return [[] for _ in programs]
+    places = [(image, slot) for image, row in enumerate(programs) for slot in range(len(row))]
+    state, first_logits = model.prefill(visual, [[next(program) for program in row] for row in programs])
 
-    def step(asks: dict[int, int]) -> dict[int, np.ndarray]:
-        tokens = np.zeros((len(scripts), width), dtype=np.int64)
-        for number, token in asks.items():
+    def decode_step(requests: dict[int, int]) -> dict[int, np.ndarray]:
+        tokens = np.zeros(first_logits.shape[:2], dtype=np.int64)
+        for number, token in requests.items():
             tokens[places[number]] = token
-        logits = model.step(state, torch.from_numpy(tokens).to(visual.features.device))
-        odds = logits.softmax(dim=-1, dtype=torch.float32).cpu().numpy()
-        return {number: odds[places[number]] for number in asks}
+        probs = _probabilities(model.decode_step(state, torch.from_numpy(tokens).to(first_logits.device)))
+        return {number: probs[places[number]] for number in requests}
 
-    results = iter(in_lockstep([script for own in scripts for script in own], step))
-    return [list(islice(results, len(own))) for own in scripts]
+    first_probs = _probabilities(first_logits)
+    going_on = [_token_by_token(programs[image][slot], first_probs[image, slot]) for image, slot in places]
+    results = iter(run_in_lockstep(going_on, decode_step))
+    return [list(islice(results, len(row))) for row in programs]
+
+
+def _token_by_token(program: Program[Result], probs: np.ndarray) -> Generator[int, np.ndarray, Result]:
+    try:
+        while True:
+            for token in program.send(probs):
+                probs = yield token
+    except StopIteration as finished:
+        return finished.value
+
+
+def _probabilities(logits: Tensor) -> np.ndarray:
+    return logits.softmax(dim=-1, dtype=torch.float32).cpu().numpy()

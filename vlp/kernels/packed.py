@@ -1,4 +1,4 @@
-"""A CPU's linear layers for inference: weights laid out once for oneDNN, and with int8 quantised too."""
+"""A CPU's linear layers for inference: weights that are laid out once for oneDNN, and for int8 quantised too."""
 
 from typing import Any, NamedTuple
 
@@ -6,22 +6,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-_CAN = torch.cpu.get_capabilities()
-HAS_BF16 = bool(_CAN.get("avx512_bf16") or _CAN.get("amx_bf16"))
-AVAILABLE = torch.backends.mkldnn.is_available() and bool(_CAN.get("avx2"))
-# Without VNNI, pairs of products are added in 16 bits, which full-range weights would overflow.
-_TOP_WEIGHT = 127 if _CAN.get("avx512_vnni") or _CAN.get("avx_vnni") else 63
-_LEAST_SIDE = 128  # a smaller layer costs nothing, and may be where precision matters
-_CALLS_BEFORE_PACKING = 1  # packing takes as long as a few uses, so a layer that one image uses once is left alone
-_MOST_FP32_ROWS = 256  # with more, packing gains nothing for the memory that it takes
+_CAPABILITIES = torch.cpu.get_capabilities()
+HAS_BF16 = bool(_CAPABILITIES.get("avx512_bf16") or _CAPABILITIES.get("amx_bf16"))
+AVAILABLE = torch.backends.mkldnn.is_available() and bool(_CAPABILITIES.get("avx2"))
+# Without VNNI, pairs of products are added in 16 bits, which weights of the full range would overflow.
+_LARGEST_INT8_WEIGHT = 127 if _CAPABILITIES.get("avx512_vnni") or _CAPABILITIES.get("avx_vnni") else 63
+_LEAST_SIDE = 128  # A smaller layer costs nothing, and may be where precision matters.
+_CALLS_BEFORE_PACKING = 1  # Packing takes as long as a few uses, so a layer that is used only once is left alone.
+_MOST_FP32_ROWS = 256  # With more rows, packing gains nothing for the memory that it takes.
 _POST_OPS = {None: ("none", ""), "gelu": ("gelu", "none"), "silu": ("swish", "")}
 
 
-class _Float(NamedTuple):
+class _FloatKernel(NamedTuple):
     weight: Tensor
 
     @classmethod
-    def of(cls, weight: Tensor) -> "_Float":
+    def of(cls, weight: Tensor) -> "_FloatKernel":
         return cls(torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 64))
 
     def __call__(self, x: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
@@ -29,7 +29,7 @@ class _Float(NamedTuple):
         return torch.ops.mkldnn._linear_pointwise(x, self.weight, bias, name, [], algorithm)
 
 
-class _Int8(NamedTuple):
+class _Int8Kernel(NamedTuple):
     """Each output channel has its own scale, and so has each token. So no result depends on the rest of the batch."""
 
     weight: Tensor
@@ -37,14 +37,14 @@ class _Int8(NamedTuple):
     zeros: Tensor
 
     @classmethod
-    def of(cls, weight: Tensor) -> "_Int8":
-        scales = weight.abs().amax(dim=1).float().clamp(min=1e-12) / _TOP_WEIGHT
+    def of(cls, weight: Tensor) -> "_Int8Kernel":
+        scales = weight.abs().amax(dim=1).float().clamp(min=1e-12) / _LARGEST_INT8_WEIGHT
         packed = torch.ops.onednn.qlinear_prepack((weight / scales[:, None]).round_().to(torch.int8), None)
         return cls(packed, scales, torch.zeros(len(weight), dtype=torch.long))
 
     def __call__(self, x: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-        step = x.abs().amax(dim=-1, keepdim=True).clamp_(min=1e-12) / 126  # bf16's rounding may add one more
-        # Unsigned around 128, since oneDNN has only a reference kernel for signed inputs.
+        step = x.abs().amax(dim=-1, keepdim=True).clamp_(min=1e-12) / 126  # Rounding in bf16 may add one more level.
+        # The levels are unsigned around 128, since oneDNN has only a reference kernel for signed inputs.
         levels = (x / step).round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128)
         y = torch.ops.onednn.qlinear_pointwise(
             levels, 1.0, 128, self.weight, self.scales, self.zeros, None, 1.0, 0, x.dtype, "none", [], ""
@@ -53,39 +53,40 @@ class _Int8(NamedTuple):
         return getattr(torch.ops.aten, f"{activation}_")(y) if activation else y
 
 
-class Packed:
-    """One weight's packed form, made again if the weight changes."""
+class PackedWeight:
+    """One weight's packed form, which is made again if the weight changes."""
 
     def __init__(self, int8: bool) -> None:
         self._int8, self._calls = int8, 0
-        self._made_from: tuple[int, int] | None = None
-        self._kernels: dict[Any, _Float | _Int8] = {}  # by the rows that are used
+        self._made_from: tuple[int, int, int] | None = None
+        self.kernel: _FloatKernel | _Int8Kernel | None = None
 
     def pays(self, x: Tensor) -> bool:
+        """Count a use of the weight, and say whether the packed form is the faster one for this input."""
         self._calls += 1
         gains = x.dtype != torch.float32 or x.numel() <= _MOST_FP32_ROWS * x.shape[-1]
         return self._int8 or (gains and self._calls > _CALLS_BEFORE_PACKING)
 
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, rows: Any, activation: str | None) -> Tensor:
-        if (source := (weight.data_ptr(), weight._version)) != self._made_from:
-            self._made_from, self._kernels = source, {}
-        if (key := (rows.start, rows.stop) if isinstance(rows, slice) else rows) not in self._kernels:
-            self._kernels[key] = (_Int8 if self._int8 else _Float).of(chosen_rows(weight, rows))
-        return self._kernels[key](x, None if bias is None else chosen_rows(bias, rows), activation)
+    def __call__(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor | None, activation: str | None
+    ) -> Tensor:
+        source = (weight.data_ptr(), weight._version, id(rows))
+        if self.kernel is None or source != self._made_from:
+            self.kernel = (_Int8Kernel if self._int8 else _FloatKernel).of(chosen_rows(weight, rows))
+            self._made_from = source
+        return self.kernel(x, None if bias is None else chosen_rows(bias, rows), activation)
 
 
-PACKED: Any = WeakIdKeyDictionary()  # by weight
+PACKED: Any = WeakIdKeyDictionary()  # This maps each weight to its `PackedWeight`.
 
 
 def pack_for_inference(network: nn.Module, int8: bool = False) -> None:
-    """It then holds its large matrices twice, once it has used them. Training is not affected."""
+    """Let the fast linear layers pack their weights. Once used, a large matrix is then held twice."""
     for weight in network.parameters():
         is_supported = AVAILABLE and weight.is_cpu and (weight.dtype == torch.float32 or HAS_BF16)
         if is_supported and weight.ndim == 2 and min(weight.shape) >= _LEAST_SIDE:
-            PACKED[weight] = Packed(int8)
+            PACKED[weight] = PackedWeight(int8)
 
 
-def chosen_rows(values: Tensor, rows: Tensor | slice | None) -> Tensor:
-    if isinstance(rows, Tensor):
-        return values.index_select(0, rows)
-    return values if rows is None else values[rows]
+def chosen_rows(values: Tensor, rows: Tensor | None) -> Tensor:
+    return values if rows is None else values.index_select(0, rows)

@@ -1,27 +1,45 @@
-"""Attention, by the fastest kernel for the device."""
-
-import math
+"""Attention, with no weights of its own. A block projects the queries, keys and values, and calls one of these."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-_HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
+from vlp.models.kv_cache import LayerCache
+from vlp.models.masks import AttentionLayout
 
 
-def fused_is_faster(x: Tensor) -> bool:
-    """On a CPU without AMX, torch's fused bf16 kernel is two to six times slower than two plain products."""
-    in_bf16 = x.dtype == torch.bfloat16 or torch.is_autocast_enabled("cpu")
-    return _HAS_AMX or not (x.is_cpu and in_bf16)
+class DotProductAttention(nn.Module):
+    """Scaled dot-product attention. It has no dropout on its weights, which would rule out a CPU's fused kernel."""
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        """Take [batch, heads, length, head width] and return [batch, length, width]. A float mask is added."""
+        return scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    """Each is [batch, heads, length, width / heads]. Gives [batch, length, width]. A float mask is added."""
-    if fused_is_faster(query):
-        attended = scaled_dot_product_attention(query, key, value, mask)
-    else:
-        scores = (query * query.shape[-1] ** -0.5) @ key.mT
-        if mask is not None:
-            scores += (torch.where(mask, 0, -math.inf) if mask.dtype == torch.bool else mask).to(scores.dtype)
-        attended = scores.softmax(dim=-1) @ value
-    return attended.transpose(1, 2).flatten(2)
+class PrefixAttention(nn.Module):
+    """Self-attention in which all of an image's sequences share one prefix.
+
+    The prefix never attends to the text. So its keys and values are computed once, and serve every caption, question,
+    beam and sample of that image.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.attend = DotProductAttention()
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, layout: AttentionLayout, cache: LayerCache | None = None
+    ) -> Tensor:
+        """Take [tokens, heads, head width] and return [tokens, width], for the tokens that `layout.outputs` keeps."""
+        prefix_query, text_query = layout.split(query)
+        prefix_key, keys = layout.split(key)
+        prefix_value, values = layout.split(value)
+        if layout.prefix_length:
+            keys, values = torch.cat([prefix_key, keys], dim=2), torch.cat([prefix_value, values], dim=2)
+        if cache is not None:
+            keys, values = cache.append(keys, values, capacity=layout.text_mask.shape[3])
+        text = layout.pack(self.attend(text_query, keys, values, layout.text_mask))
+        if not (layout.prefix_length and layout.prefix_outputs):
+            return text
+        prefix = self.attend(prefix_query, prefix_key, prefix_value, layout.prefix_mask)
+        return torch.cat([prefix.flatten(0, 1), text])

@@ -1,75 +1,70 @@
-"""timm's models, made to look alike."""
+"""timm's models as vision backbones. Calling one gives [batch, class tokens and then the grid by rows, width]."""
 
 import math
+from types import MethodType
 from typing import Any, cast
 
 import timm
 import torch
-from timm.layers import QuickGELU, resample_abs_pos_embed
+from timm.layers import resample_abs_pos_embed
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from vlp.errors import UserError
-from vlp.models.config import ModelConfig, TowerShape
-from vlp.models.linear import adopt_linears, linear
+from vlp.models.config import Architecture
+from vlp.models.spec import VisionEncoderSpec
 
 
-def create(config: ModelConfig, pretrained: bool) -> nn.Module:
-    name, options = config.tower, dict(config.tower_options)
+def create_backbone(architecture: Architecture, pretrained: bool) -> nn.Module:
+    name, options = architecture.tower, dict(architecture.tower_options)
     if not timm.is_model(name):
         raise UserError(f"--model.tower: timm has no model {name!r}; see `timm.list_models()`")
-    if name.endswith(".openai"):  # the default file of these repositories is a pickle
+    if name.endswith(".openai"):  # The default file of these repositories is a pickle.
         options["pretrained_cfg_overlay"] = {"hf_hub_filename": "open_clip_model.safetensors"}
     try:
         defaults = timm.get_pretrained_cfg(name)
         if defaults and defaults.fixed_input_size:
-            options["img_size"] = config.image_size
+            options["img_size"] = architecture.image_size
         backbone = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
     except (RuntimeError, TypeError, OSError) as error:
         remedy = "; --model.tower_pretrained false trains it from scratch" if pretrained else ""
         raise UserError(f"--model.tower: cannot load {name}: {error}{remedy}") from None
-    adopt_linears(backbone)
-    for module in backbone.modules():
-        if type(module) is timm.layers.Mlp and isinstance(module.act, QuickGELU):
-            module.__class__ = _QuickGeluMlp
+    # timm's own `forward` pools the tokens. Calling `forward_features` instead would bypass the module's hooks.
+    backbone.forward = MethodType(_tokens, backbone)
     return backbone
 
 
-def tokens(backbone: Any, images: Tensor) -> Tensor:
-    """[batch, class tokens and then the grid by rows, width]"""
-    features = backbone.forward_features(images)
-    if features.ndim == 3:
-        return features
-    channels_last = getattr(backbone, "output_fmt", None) == "NHWC"
-    return (features if channels_last else features.permute(0, 2, 3, 1)).flatten(1, 2)
-
-
-def measure(backbone: Any, config: ModelConfig) -> TowerShape:
+def measure_backbone(backbone: Any, architecture: Architecture) -> VisionEncoderSpec:
     """Find a backbone's sizes by showing it one image."""
-    size = config.image_size
+    size = architecture.image_size
     if isinstance(backbone, VisionTransformer) and size % (patch := backbone.patch_embed.patch_size[0]):
-        raise UserError(f"--model.image_size must be a multiple of {patch}, the size of {config.tower}'s patches")
+        raise UserError(f"--model.image_size must be a multiple of {patch}, the size of {architecture.tower}'s patches")
+    counter = FlopCounterMode(display=False)
     # The counter knows only the plain kernels.
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), sdpa_kernel(SDPBackend.MATH), torch.no_grad():
-        counter = FlopCounterMode(display=False)
-        with counter:
-            _, count, width = tokens(backbone.eval(), torch.zeros(1, 3, size, size)).shape
-    extra = getattr(backbone, "num_prefix_tokens", 0)
-    mean, std = (tuple(backbone.pretrained_cfg[name]) for name in ("mean", "std"))
-    return TowerShape(width, math.isqrt(count - extra), extra, mean, std, counter.get_total_flops())
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), sdpa_kernel(SDPBackend.MATH):
+        with torch.no_grad(), counter:
+            _, tokens, width = backbone.eval()(torch.zeros(1, 3, size, size)).shape
+    class_tokens = getattr(backbone, "num_prefix_tokens", 0)
+    return VisionEncoderSpec(
+        width=width,
+        grid_size=math.isqrt(tokens - class_tokens),
+        class_tokens=class_tokens,
+        mean=tuple(backbone.pretrained_cfg["mean"]),
+        std=tuple(backbone.pretrained_cfg["std"]),
+        flops=counter.get_total_flops(),
+    )
 
 
-def resized(source: Any, old: ModelConfig, new: ModelConfig) -> nn.Module:
-    """The same backbone for `new`'s image size."""
-    if new.image_size == old.image_size:
-        return source
-    target: Any = create(new, pretrained=False)
+def resize_backbone(source: nn.Module, architecture: Architecture) -> nn.Module:
+    """Return a backbone with the same weights for another image size. A ViT's position embedding is interpolated."""
+    target: Any = create_backbone(architecture, pretrained=False)
     weights = source.state_dict()
     if (table := weights.get("pos_embed")) is not None and table.shape != target.pos_embed.shape:
-        extra = 0 if getattr(target, "no_embed_class", False) else target.num_prefix_tokens
-        weights["pos_embed"] = resample_abs_pos_embed(table, target.patch_embed.grid_size, num_prefix_tokens=extra)
+        class_tokens = 0 if getattr(target, "no_embed_class", False) else target.num_prefix_tokens
+        grid_size = target.patch_embed.grid_size
+        weights["pos_embed"] = resample_abs_pos_embed(table, grid_size, num_prefix_tokens=class_tokens)
     try:
         target.load_state_dict(weights)
     except RuntimeError:
@@ -77,15 +72,31 @@ def resized(source: Any, old: ModelConfig, new: ModelConfig) -> nn.Module:
     return target
 
 
-class _QuickGeluMlp(timm.layers.Mlp):
-    """CLIP's x·σ(1.702x) is SiLU between two scalings. Scaling the narrow side leaves one pass over the wide one."""
+def with_class_tokens(tokens: Tensor, chosen: Tensor | None, class_tokens: int) -> Tensor:
+    """Keep the class tokens of [batch, tokens, width], and the `chosen` [batch, n] of the rest. None keeps all."""
+    if chosen is None:
+        return tokens
+    first = torch.arange(class_tokens, device=chosen.device).expand(len(chosen), -1)
+    index = torch.cat([first, chosen + class_tokens], dim=1)
+    return tokens.gather(1, index[:, :, None].expand(-1, -1, tokens.shape[2]))
 
-    def forward(self, x: Tensor) -> Tensor:
-        wide = linear(x * 1.702, self.fc1.weight, self.fc1.bias * 1.702, activation="silu")
-        return self.drop2(torch.add(self.fc2.bias, linear(self.drop1(wide), self.fc2.weight), alpha=1 / 1.702))
+
+def _tokens(backbone: Any, images: Tensor, patches: Tensor | None = None) -> Tensor:
+    """Return the backbone's tokens. A plain ViT can be given `patches`, [batch, n], and then sees only those."""
+    if patches is not None:
+        tokens = backbone._pos_embed(backbone.patch_embed(images))
+        tokens = backbone.norm_pre(with_class_tokens(tokens, patches, backbone.num_prefix_tokens))
+        blocks = backbone.blocks
+        tokens = timm.models.checkpoint_seq(blocks, tokens) if backbone.grad_checkpointing else blocks(tokens)
+        return backbone.norm(tokens)
+    features = backbone.forward_features(images)
+    if features.ndim == 3:
+        return features
+    channels_last = getattr(backbone, "output_fmt", None) == "NHWC"
+    return (features if channels_last else features.permute(0, 2, 3, 1)).flatten(1, 2)
 
 
-class _TinyTower(nn.Module):
+class _TinyBackbone(nn.Module):
     """Two wide convolutions and a maximum. From scratch they learn simple scenes in a minute."""
 
     def __init__(self) -> None:
@@ -101,9 +112,9 @@ class _TinyTower(nn.Module):
         return self.layers(images)
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
-        """Its activations are too small to be worth recomputing."""
+        """Do nothing, since the activations are too small to be worth recomputing."""
 
 
 @timm.models.register_model
 def vlp_tiny(pretrained: bool = False, **options: Any) -> nn.Module:
-    return _TinyTower()
+    return _TinyBackbone()

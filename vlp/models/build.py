@@ -1,8 +1,8 @@
-"""The three ways to a network: new, from stored weights, and changed from another."""
+"""The three ways to a network: a new one, one from stored weights, and one that is adapted from another."""
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -12,103 +12,124 @@ from torch.nn.functional import interpolate
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from vlp.data.media.features import FeatureWidths
-from vlp.data.shapes import WORDS
 from vlp.data.text.tokenizer import Tokenizer
-from vlp.errors import UserError, some
-from vlp.models import backbones
-from vlp.models.convert.bert import Weights, load_bert
+from vlp.errors import UserError
+from vlp.models.backbones import create_backbone, measure_backbone, resize_backbone
 from vlp.models.classic import decoder_named
-from vlp.models.config import ModelSpec, ModelConfig, StackShape
-from vlp.models.network import Network
+from vlp.models.config import Architecture, ModelConfig
+from vlp.models.convert import load_language_model
+from vlp.models.convert.hub import PretrainedLanguageModel
+from vlp.models.heads import Head
+from vlp.models.network import Network, Weights
+from vlp.models.spec import LanguageModelSpec, ModelSpec
 from vlp.models.unified import UnifiedModel
+from vlp.models.weights import load_strictly
 
 log = logging.getLogger(__name__)
 
-_GIVEN_BY_WEIGHTS = ("tower", "tower_options", "bert", "width", "depth", "heads", "decoder", "encoder", "decoder_width")
+_FIXED_BY_WEIGHTS = ("tower", "tower_options", "bert", "width", "depth", "heads", "decoder", "encoder", "decoder_width")
+_LEAST_SCRATCH_POSITIONS = 256
 
 
-def new_network(config: ModelConfig, stored: FeatureWidths | None = None) -> tuple[Network, Tokenizer]:
-    """With the widths of `stored` features it takes those, and has no tower."""
-    stack, tokenizer, weights = load_bert(config.bert) if config.bert else _from_scratch(config)
+def new_network(
+    config: ModelConfig, stored: FeatureWidths | None = None, texts: Iterable[str] = ()
+) -> tuple[Network, Tokenizer]:
+    """Build a network from pretrained parts, or from scratch.
+
+    With the widths of `stored` features, it takes those and has no vision encoder. A vocabulary from scratch has a token
+    for each common word of `texts`.
+    """
+    sizes, tokenizer, weights = load_language_model(config.bert) if config.bert else _from_scratch(config, texts)
     if config.decoder and (width := config.decoder_width):
-        stack = replace(stack, width=width, inner_width=4 * width, heads=math.gcd(width, 8))
-    backbone = None if stored else backbones.create(config, bool(config.tower_pretrained))
-    tower = backbones.measure(backbone, config) if backbone else None
-    total, flow, has_boxes = stored or FeatureWidths(tower.width if tower else 0)
-    network = _network(ModelSpec(config, stack, tower, total, flow_width=flow, trained_on_boxes=has_boxes), backbone)
+        sizes = replace(sizes, width=width, mlp_width=4 * width, heads=math.gcd(width, 8))
+    if stored:
+        backbone, spec = None, ModelSpec(config.architecture, sizes, None, *stored)
+    else:
+        backbone = create_backbone(config, bool(config.tower_pretrained))
+        vision_encoder = measure_backbone(backbone, config)
+        spec = ModelSpec(config.architecture, sizes, vision_encoder, vision_encoder.width)
+    network = _network(spec, backbone)
     network.start_from(weights)
     return network, tokenizer
 
 
-def stored_network(spec: ModelSpec, weights: Weights, name: str) -> Network:
-    with _no_storage():
-        network = _network(spec, backbones.create(spec.config, pretrained=False) if spec.tower else None)
-    expected = {key: value.shape for key, value in network.state_dict().items()}
-    if unused := weights.keys() - expected.keys():
-        raise UserError(f"{name} has weights that the model does not use: {some(sorted(unused))}")
-    if wrong := [key for key in expected if key not in weights or weights[key].shape != expected[key]]:
-        raise UserError(f"{name} lacks these weights, or has them in another size: {some(wrong)}")
-    network.load_state_dict({key: value.clone() for key, value in weights.items()}, assign=True)
+def stored_network(spec: ModelSpec, heads: Callable[[], Iterable[Head]], weights: Weights, source: str) -> Network:
+    """Build a network with the heads that `heads` makes, and give it exactly these `weights`."""
+    with _without_storage():
+        backbone = create_backbone(spec.architecture, pretrained=False) if spec.vision_encoder else None
+        network = _network(spec, backbone)
+        network.heads.update({head.name: head for head in heads()})
+    network.lm_head.allowed_tokens = weights.get("lm_head.allowed_tokens")
+    load_strictly(network, weights, source)
     return network
 
 
-def adapted(source: Network, config: ModelConfig, stored: FeatureWidths | None = None) -> Network:
-    """The same weights at another image size, pooling or number of frames, or on stored features."""
-    old = source.spec
-    for name in _GIVEN_BY_WEIGHTS:
-        if getattr(config, name) != getattr(old.config, name):
-            raise UserError(f"--model.{name} cannot differ from the starting model's {getattr(old.config, name)!r}")
-    total, flow, has_boxes = stored or FeatureWidths(old.visual_width)
-    spec = replace(old, config=config, tower=None, visual_width=total, flow_width=flow, trained_on_boxes=has_boxes)
-    backbone = None
-    if not stored:
-        if not (source.tower and old.tower):
-            raise UserError("the starting model takes stored features; give a folder or table of those, not of images")
-        backbone = backbones.resized(source.tower.backbone, old.config, config)
-        measured = backbones.measure(backbone, config)
-        resize_to = old.resize_to and old.resize_to * config.image_size // old.config.image_size
-        tower = replace(old.tower, side=measured.side, flops=measured.flops)
-        spec = replace(spec, tower=tower, resize_to=resize_to)
+def adapt_network(source: Network, architecture: Architecture, stored: FeatureWidths | None = None) -> Network:
+    """Return the same weights for another image size, pooling or number of frames, or for `stored` features."""
+    for name in _FIXED_BY_WEIGHTS:
+        if getattr(architecture, name) != (fixed := getattr(source.spec.architecture, name)):
+            raise UserError(f"--model.{name} cannot differ from the starting model's {fixed!r}")
+    if stored:
+        backbone, spec = None, ModelSpec(architecture, source.spec.language_model, None, *stored)
+    else:
+        backbone, spec = _adapt_vision_encoder(source, architecture)
     network = _network(spec, backbone)
-    weights = {key: value for key, value in source.state_dict().items() if not key.startswith("tower.")}
+    network.heads.update({head.name: head.rebuilt(spec, head.settings) for head in source.task_heads()})
+    network.lm_head.allowed_tokens = source.lm_head.allowed_tokens
+
+    weights = {name: value for name, value in source.stored_weights().items() if not name.startswith("vision_encoder.")}
     if (times := weights.get("projector.times")) is not None:
-        weights["projector.times"] = interpolate(times.T[None], config.frames, mode="linear")[0].T
-    shapes = {key: value.shape for key, value in network.state_dict().items()}
-    kept = {key: value for key, value in weights.items() if shapes.get(key) == value.shape}
-    network.load_state_dict(kept, strict=False)
-    if new := [key for key in shapes if key not in kept and not key.startswith("tower.")]:
-        log.warning("--init lacks these weights, or has them in another shape, so they are new: %s", ", ".join(new))
-    if unused := [key for key in weights if key not in shapes] + ["its tower"] * bool(stored and source.tower):
-        log.warning("--init has weights that this model does not use: %s", ", ".join(unused))
+        weights["projector.times"] = interpolate(times.T[None], architecture.frames, mode="linear")[0].T
+    unused = sorted(weights.keys() - network.stored_weights().keys())
+    if dropped := unused + ["its tower"] * bool(stored and source.vision_encoder):
+        log.warning("--init has weights that this model does not use: %s", ", ".join(dropped))
+    used = {name: value for name, value in weights.items() if name not in unused}
+    load_strictly(network, used, "--init", may_be_new=("",), loaded=("vision_encoder.",))
     return network
 
 
-def _from_scratch(config: ModelConfig) -> tuple[StackShape, Tokenizer, Weights]:
+def _adapt_vision_encoder(source: Network, architecture: Architecture) -> tuple[nn.Module, ModelSpec]:
+    if not (encoder := source.vision_encoder):
+        raise UserError("the starting model takes stored features; give a folder or table of those, not of images")
+    old_size, new_size = source.spec.architecture.image_size, architecture.image_size
+    if new_size == old_size:
+        return encoder.backbone, replace(source.spec, architecture=architecture)
+    backbone = resize_backbone(encoder.backbone, architecture)
+    measured = measure_backbone(backbone, architecture)
+    resize_to = encoder.spec.resize_to and encoder.spec.resize_to * new_size // old_size
+    resized = replace(encoder.spec, grid_size=measured.grid_size, flops=measured.flops, resize_to=resize_to)
+    return backbone, replace(source.spec, architecture=architecture, vision_encoder=resized)
+
+
+def _from_scratch(config: ModelConfig, texts: Iterable[str]) -> PretrainedLanguageModel:
     if config.width % config.heads:
         raise UserError(f"--model.width ({config.width}) must be a multiple of --model.heads ({config.heads})")
-    tokenizer = Tokenizer.spelling(WORDS)
-    positions = max(256, (config.max_tokens or 0) + 1)
-    return (
-        StackShape(len(tokenizer), positions, config.width, config.depth, config.heads, 4 * config.width),
-        tokenizer,
-        {},
+    tokenizer = Tokenizer.from_texts(texts)
+    spec = LanguageModelSpec(
+        vocabulary_size=len(tokenizer),
+        max_positions=max(_LEAST_SCRATCH_POSITIONS, (config.max_tokens or 0) + 1),
+        width=config.width,
+        depth=config.depth,
+        heads=config.heads,
+        mlp_width=4 * config.width,
     )
+    return PretrainedLanguageModel(spec, tokenizer, {})
 
 
 def _network(spec: ModelSpec, backbone: nn.Module | None) -> Network:
-    max_tokens = spec.config.max_tokens or spec.stack.positions - 1
-    if max_tokens >= spec.stack.positions:
-        raise UserError(f"--model.max_tokens must be under {blueprint.stack.positions}, the stack's positions")
-    spec = replace(spec, config=replace(spec.config, max_tokens=max_tokens))
-    return (decoder_named(name) if (name := spec.config.decoder) else UnifiedModel)(spec, backbone)
+    baseline = spec.architecture.decoder
+    return (decoder_named(baseline) if baseline else UnifiedModel)(spec, backbone)
 
 
 @contextmanager
-def _no_storage() -> Iterator[None]:
-    """Spares the seconds that random weights take. Buffers stay real, since not all of them are stored."""
+def _without_storage() -> Iterator[None]:
+    """Put new parameters on the meta device, which spares the seconds that random weights take.
 
-    def without_storage(module: nn.Module, name: str, value: nn.Parameter) -> Any:
+    Buffers stay real, since not all of them are stored.
+    """
+
+    def on_meta_device(module: nn.Module, name: str, value: nn.Parameter) -> Any:
         return nn.Parameter(value.to("meta"))
 
-    with register_module_parameter_registration_hook(without_storage):
+    with register_module_parameter_registration_hook(on_meta_device):
         yield

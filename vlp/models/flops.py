@@ -1,28 +1,35 @@
-"""The arithmetic of a training step, for the log. Recomputed activations and padding are not counted."""
+"""The useful arithmetic of a training step, for the log. Recomputed activations and padding are not counted."""
 
-from vlp.data.batch import Batch
-from vlp.data.media.tensors import Pixels
+from vlp.data.media.tensors import Inputs, Pixels
 from vlp.models.network import Network
 
-
-def training_flops(network: Network, batch: Batch) -> float:
-    """The backward pass costs two forward passes."""
-    spec, images = network.spec, len(batch.keys)
-    tower, parts = _tower_flops_and_parts(network, batch)
-    rows = images
-    if batch.excerpts:  # a window is read as one part a frame, and each excerpt as a clip
-        window, rows = spec.config.window, images + len(batch.excerpts.frames)
-        parts = (images * window + batch.excerpts.frames.numel() * parts // window) // rows
-    width, classes = spec.stack.width, spec.answers or spec.limited_words or spec.stack.vocabulary
-    head = batch.targets * 2 * width * (classes + width * (not spec.git))
-    return images * tower + 3 * (network.flops(rows, parts, batch.tokens, batch.pairs) + head)
+TRAINING_PASSES = 3  # The backward pass costs as much as two forward passes.
 
 
-def _tower_flops_and_parts(network: Network, batch: Batch) -> tuple[float, int]:
-    if not isinstance(batch.inputs, Pixels):
-        return 0, batch.inputs.features.shape[1]
-    tower, frames = network.tower, batch.inputs.values.shape[1]
-    assert tower is not None
-    cells = tower.cells(frames) if batch.inputs.cells is None else batch.inputs.cells.shape[1]
-    share = cells / tower.cells(frames) if tower.skips_patches(frames) else 1
-    return frames * tower.shape.flops * share * (1 if tower.frozen else 3), frames * (tower.shape.extra + cells)
+def vision_training_flops(network: Network, inputs: Inputs) -> float:
+    """Count the vision encoder's work on a batch."""
+    if not isinstance(inputs, Pixels):
+        return 0
+    encoder, (images, frames) = network.vision_encoder, inputs.values.shape[:2]
+    assert encoder is not None
+    share = 1.0
+    if inputs.kept_patches is not None and encoder.skips_dropped_patches(frames):
+        share = inputs.kept_patches.shape[1] / encoder.pooled_patches(frames)
+    return images * frames * encoder.spec.flops * share * (1 if encoder.frozen else TRAINING_PASSES)
+
+
+def visual_token_count(network: Network, inputs: Inputs) -> int:
+    """Return how many visual tokens each image or clip of a batch has."""
+    if not isinstance(inputs, Pixels):
+        return inputs.features.shape[1]
+    encoder, frames = network.vision_encoder, inputs.values.shape[1]
+    assert encoder is not None
+    patches = encoder.pooled_patches(frames) if inputs.kept_patches is None else inputs.kept_patches.shape[1]
+    return frames * (encoder.spec.class_tokens + patches)
+
+
+def lm_head_flops(network: Network) -> int:
+    """Count the LM head's forward pass for one target."""
+    spec, allowed = network.spec.language_model, network.lm_head.allowed_tokens
+    classes = spec.vocabulary_size if allowed is None else len(allowed)
+    return 2 * spec.width * (classes + (spec.width if spec.head_transform else 0))

@@ -1,67 +1,70 @@
-"""Keys and values that are computed once."""
-
-from typing import NamedTuple
+"""The KV cache: the keys and values of the tokens that a model has read, kept during generation."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vlp.models.masks import after_image
-
 _STEPS_OF_ROOM = 4
 
 
-class Prefix(NamedTuple):
-    """What the stack has made of the images."""
+class LayerCache:
+    """One block's keys and values, each [images, heads, capacity, head width]."""
 
-    keys: list[Tensor]  # for each layer, [images, heads, parts, width / heads]
-    values: list[Tensor]
-    summary: Tensor  # [images, width]
-    valid: Tensor | None
-    marks: Tensor | None = None  # [images, marks, ...]: the embeddings of time and box tokens
+    def __init__(self) -> None:
+        self.keys = self.values = torch.empty(0)
+        self.length = 0
 
-    @property
-    def parts(self) -> int:
-        return self.keys[0].shape[2]
+    def append(self, keys: Tensor, values: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
+        """Store new keys and values after the old ones, and return the whole buffers, grown to `capacity`.
+
+        The mask hides the unused end. A slice without it would be copied at every step on a CPU.
+        """
+        start, self.length = self.length, self.length + keys.shape[2]
+        if start == 0:
+            self.keys, self.values = _grown(keys, capacity), _grown(values, capacity)
+        else:
+            self.keys, self.values = _grown(self.keys, capacity), _grown(self.values, capacity)
+            self.keys[:, :, start : self.length] = keys
+            self.values[:, :, start : self.length] = values
+        return self.keys, self.values
 
 
-class Cache:
-    """For each image, its prefix and then every word that any of its beams has read, in one buffer.
+class KVCache:
+    """Holds, for each image, its prefix and every token that any of its beams has read, in one buffer.
 
-    A mask says which of those words are a beam's own. So beams share the image and their common past, and when search
-    reorders them only that mask moves. The buffer grows by a few steps at a time, and is read whole: a CPU would copy
-    a slice of it at every step.
+    A mask says which of those tokens belong to each beam. So beams share the prefix and their common past, and when the
+    search reorders them only the mask moves.
     """
 
-    def __init__(self, prefix: Prefix, beams: int) -> None:
-        self.keys, self.values, self.summary = prefix.keys, prefix.values, prefix.summary
-        self._parts, self._valid, self.marks = prefix.parts, prefix.valid, prefix.marks
-        self._own = prefix.keys[0].new_zeros((len(prefix.keys[0]), beams, 0), dtype=torch.bool)
-        self.tokens = self._own.long()  # that each beam has read, for a model that keeps them
+    def __init__(self, depth: int, visible: Tensor) -> None:
+        """`visible` is [images, beams, slots], and says which of the slots that a prefill writes each beam sees."""
+        self.layers = [LayerCache() for _ in range(depth)]
+        self._visible, self._capacity = visible, visible.shape[2]
 
     @property
     def positions(self) -> Tensor:
-        """[images, beams]: where the next word stands in its sentence."""
-        return self._own.sum(dim=2)
+        """Return the position of each beam's next token: [images, beams]."""
+        return self._visible.sum(dim=2)
 
-    def extend(self) -> tuple[slice, Tensor]:
-        """Give each beam one more word. Returns where those words go, and what each may see."""
-        images, beams, words = self._own.shape
-        slots = slice(self._parts + words, self._parts + words + beams)
-        if slots.stop > self.keys[0].shape[2]:
-            for buffers in (self.keys, self.values):
-                for layer in range(len(buffers)):  # one by one, so that the old ones are freed as it goes
-                    buffers[layer] = pad(buffers[layer], (0, 0, 0, beams * _STEPS_OF_ROOM))
-        itself = torch.eye(beams, dtype=torch.bool, device=self._own.device).expand(images, beams, beams)
-        self._own = torch.cat([self._own, itself], dim=2)
-        seen = pad(self._own, (0, self.keys[0].shape[2] - slots.stop))
-        return slots, after_image(seen, self._parts, self._valid)
+    def extend(self) -> Tensor:
+        """Give each beam a slot for one more token, and return those tokens' mask: [images, 1, beams, capacity]."""
+        images, beams, used = self._visible.shape
+        if used + beams > self._capacity:
+            self._capacity = used + beams * _STEPS_OF_ROOM
+        new_slots = torch.eye(beams, dtype=torch.bool, device=self._visible.device).expand(images, beams, beams)
+        self._visible = torch.cat([self._visible, new_slots], dim=2)
+        return pad(self._visible, (0, self._capacity - used - beams))[:, None]
 
     def reorder(self, parents: Tensor) -> None:
-        self._own, self.tokens = (one.take_along_dim(parents[:, :, None], dim=1) for one in (self._own, self.tokens))
+        """Let each of the [images, beams] go on from the beam of the same image that `parents` names."""
+        self._visible = self._visible.take_along_dim(parents[:, :, None], dim=1)
 
     def keep(self, images: Tensor) -> None:
-        self.keys = [keys[images] for keys in self.keys]
-        self.values = [values[images] for values in self.values]
-        self.summary, self._own, self.tokens = self.summary[images], self._own[images], self.tokens[images]
-        self._valid, self.marks = (None if part is None else part[images] for part in (self._valid, self.marks))
+        """Forget all images but these."""
+        self._visible = self._visible[images]
+        for layer in self.layers:
+            layer.keys, layer.values = layer.keys[images], layer.values[images]
+
+
+def _grown(buffer: Tensor, capacity: int) -> Tensor:
+    return buffer if buffer.shape[2] == capacity else pad(buffer, (0, 0, 0, capacity - buffer.shape[2]))

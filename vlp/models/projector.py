@@ -1,69 +1,88 @@
-"""From visual features, with their places and times, to the stack's input."""
+"""The projector, which turns visual features and their places and times into a language model's prefix."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from vlp.data.media.tensors import VisualFeatures
-from vlp.models.config import ModelSpec
-from vlp.kernels.dropout import Dropout
-from vlp.models.linear import Linear
+from vlp.models.spec import ModelSpec
 
 _OCTAVES = 4
-BOX_WAVES = 4 * 2 * _OCTAVES  # a sine and a cosine of each edge
+BOX_ENCODING_WIDTH = 4 * 2 * _OCTAVES  # Each of a box's four edges has a sine and a cosine in each octave.
+
+
+class Prefix(NamedTuple):
+    """What the language model is given of each image."""
+
+    tokens: Tensor  # [images, visual tokens, width]
+    summary: Tensor  # [images, width], which is added to every text token
+    valid: Tensor | None = None  # bool [images, visual tokens], or None where nothing is padding
+
+    @property
+    def lengths(self) -> Tensor:
+        """Return each image's number of visual tokens, without padding."""
+        images, length, _ = self.tokens.shape
+        return torch.full((images,), length, device=self.tokens.device) if self.valid is None else self.valid.sum(dim=1)
 
 
 class Projector(nn.Module):
+    """A linear layer and a LayerNorm, with embeddings of each feature's box and, in a clip, of its time."""
+
     centre: Tensor
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        width = spec.stack.width
-        # Half of a CLIP feature is the same in every picture, which drowns the rest until it is taken out.
-        self.register_buffer("centre", torch.zeros(spec.visual_width))
-        self.features = Linear(spec.visual_width, width)
-        # A CNN's grid and a detector's regions do not say where they are.
-        self.boxes = Linear(BOX_WAVES, width, bias=False)
-        frames = spec.config.frames
-        self.times = nn.Parameter(torch.zeros(frames, spec.visual_width)) if frames > 1 else None
+        width, frames = spec.language_model.width, spec.architecture.frames
+        # Half of a CLIP feature is the same in every picture, which drowns the rest until it is subtracted.
+        self.register_buffer("centre", torch.zeros(spec.feature_width))
+        self.features = nn.Linear(spec.feature_width, width)
+        self.boxes = nn.Linear(BOX_ENCODING_WIDTH, width, bias=False)  # A CNN's features do not say where they are.
+        self.times = nn.Parameter(torch.zeros(frames, spec.feature_width)) if frames > 1 else None
         self.norm = nn.LayerNorm(width)
-        self.summary = nn.Parameter(torch.zeros(width, spec.visual_width))
-        self.dropout = Dropout(spec.config.dropout)
+        self.summary = nn.Linear(spec.feature_width, width, bias=False)
+        self.dropout = nn.Dropout(0.0)
 
-    def forward(self, visual: VisualFeatures) -> tuple[Tensor, Tensor]:
-        """The parts, [batch, parts, width], and a summary to add to every word, [batch, width].
+    def forward(self, visual: VisualFeatures) -> Prefix:
+        """Return the visual tokens, and a summary of the features that stand for a whole picture, if there are any.
 
-        A class token is the best of CLIP's features, but as one key among fifty a short run never learns to attend to
-        it. So the summary hands the words the mean of the parts that stand for a whole picture, if there are any.
+        A class token is the best of CLIP's features, but it is one key among fifty, and a short run never learns to
+        attend to it. The summary hands it to every text token directly.
         """
-        dtype = self.features.weight.dtype
+        dtype = dtype_of(self)
         features = (visual.features - self.centre).to(dtype)
         if self.times is not None and visual.times is not None:
-            features = features + _nearness(visual.times, len(self.times)).to(dtype) @ self.times
-        summary = mean_of(features, visual.whole)
-        parts = self.norm(self.features(features) + self.boxes(box_waves(visual.boxes).to(dtype)))
-        return parts, nn.functional.linear(self.dropout(summary), self.summary)
+            features = features + _interpolation_weights(visual.times, len(self.times)).to(dtype) @ self.times
+        tokens = self.norm(self.features(features) + self.boxes(encode_boxes(visual.boxes).to(dtype)))
+        summary = self.summary(self.dropout(masked_mean(features, visual.whole)))
+        return Prefix(tokens, summary, visual.valid)
 
 
-def mean_of(features: Tensor, chosen: Tensor) -> Tensor:
-    """[batch, width], over the `chosen` [batch, parts]; 0 where there is none."""
-    shares = chosen[:, None].to(features.dtype)
-    return (shares / shares.sum(dim=2, keepdim=True).clamp(min=1) @ features)[:, 0]
+def dtype_of(module: nn.Module) -> torch.dtype:
+    """Return the type of a module's parameters, to which its inputs must be cast."""
+    return next(module.parameters()).dtype
 
 
-def gist(visual: VisualFeatures) -> Tensor:
-    """[batch, width]: the mean of the parts that stand for a whole picture, or with none of all."""
+def masked_mean(features: Tensor, mask: Tensor) -> Tensor:
+    """Average [batch, length, width] over the places that `mask` [batch, length] holds. With none, the mean is 0."""
+    weights = mask[:, None].to(features.dtype)
+    return (weights / weights.sum(dim=2, keepdim=True).clamp(min=1) @ features)[:, 0]
+
+
+def global_feature(visual: VisualFeatures) -> Tensor:
+    """Return [batch, width]: the mean of the features that stand for a whole picture, or with none the mean of all."""
     whole = visual.whole
-    return mean_of(visual.features, torch.where(whole.any(dim=1, keepdim=True), whole, visual.shown))
+    return masked_mean(visual.features, torch.where(whole.any(dim=1, keepdim=True), whole, visual.shown))
 
 
-def box_waves(boxes: Tensor) -> Tensor:
+def encode_boxes(boxes: Tensor) -> Tensor:
+    """Turn [batch, length, 4] into Fourier features: [batch, length, BOX_ENCODING_WIDTH]."""
     angles = (boxes[..., None] * math.pi * 2 ** torch.arange(_OCTAVES, device=boxes.device)).flatten(2)
     return torch.cat([angles.sin(), angles.cos()], dim=2)
 
 
-def _nearness(times: Tensor, rows: int) -> Tensor:
-    """Weights that interpolate between the rows of the time embedding, so that any number of frames can be read."""
+def _interpolation_weights(times: Tensor, rows: int) -> Tensor:
+    """Interpolate between the rows of the time embedding, so that a clip may have any number of frames."""
     row = (times * rows - 0.5).clamp(0, rows - 1)
     return (1 - (row[..., None] - torch.arange(rows, device=times.device)).abs()).clamp(min=0)

@@ -1,172 +1,161 @@
-"""The unified encoder-decoder."""
+"""The unified encoder-decoder: one transformer that reads an image and writes about it."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import cast
+from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
-from vlp.data.batch import PackedText
-from vlp.tasks.locations.tokens import SPAN, LocationTokens
-from vlp.data.text.sequences import IGNORE_INDEX
+from vlp.data.batch import PackedText, pack, to_device
 from vlp.data.media.tensors import VisualFeatures
-from vlp.models.kv_cache import Cache, Prefix
-from vlp.models.captioner import Policy, State
-from vlp.models.config import ModelSpec
-from vlp.tasks.retrieval.head import Embedder
-from vlp.models.linear import Linear
-from vlp.tasks.locations.head import Marker
-from vlp.models.network import Network
-from vlp.models.projector import Projector, mean_of
-from vlp.models.language.bert import Stack
-from vlp.tasks.events.head import Timeline
+from vlp.data.text.sequences import prompted_sequence
+from vlp.errors import UserError
+from vlp.models.captioner import Policy, Prompts
+from vlp.models.kv_cache import KVCache
+from vlp.models.language import language_family
+from vlp.models.language.base import LanguageModel, TextInput
+from vlp.models.lm_head import LMHead
+from vlp.models.masks import AttentionLayout, after_prefix, prefix_and_text_layout
+from vlp.models.network import Network, Weights
+from vlp.models.projector import Prefix, Projector, dtype_of, masked_mean
+from vlp.models.spec import ModelSpec
+from vlp.models.weights import load_strictly
+
+
+@dataclass
+class UnifiedState:
+    """What the unified model remembers during generation."""
+
+    cache: KVCache
+    summary: Tensor  # [images, width]
+    prefix_lengths: Tensor  # [images]
+
+    def reorder(self, parents: Tensor) -> None:
+        self.cache.reorder(parents)
+
+    def keep(self, images: Tensor) -> None:
+        self.cache.keep(images)
+        self.summary, self.prefix_lengths = self.summary[images], self.prefix_lengths[images]
 
 
 class UnifiedModel(Network):
-    """Unified VLP (Zhou et al. 2020): one stack whose mask decides whether it encodes or decodes.
+    """Unified VLP (Zhou et al. 2020): one language model, whose attention mask decides whether it encodes or decodes.
 
-    It departs from the paper in three ways. A tower trained end to end replaces the detector. Left-to-right prediction
-    replaces masked seq2seq, so every token is trained. And the image never sees the text.
+    It departs from the paper in three ways. A vision encoder that is trained end to end replaces the detector. Causal
+    language modelling replaces masked seq2seq, so every token is trained. And the image never attends to the text.
     """
 
     def __init__(self, spec: ModelSpec, backbone: nn.Module | None) -> None:
         super().__init__(spec, backbone)
-        shape = spec.stack
         self.projector = Projector(spec)
-        self.stack = Stack(shape, spec.config.dropout)
-        for module in (*self.projector.modules(), *self.stack.modules(), *self.head.modules()):
-            if isinstance(module, nn.Linear | nn.Embedding):
-                nn.init.normal_(module.weight, std=(3 * shape.width) ** -0.5)  # BERT's 0.02 at BERT's width
-            if isinstance(module, nn.Linear) and module.bias is not None:
-                nn.init.zeros_(module.bias)
-        self.answer_head = _answer_head(shape.width, spec.answers) if spec.answers else None
-        self.embedder = Embedder(spec) if spec.embeds else None
-        self.new_marks(spec.marks)
+        self.language_model: LanguageModel = language_family(spec.language_model.family).Model(spec.language_model)
+        self.lm_head = LMHead(spec.language_model)
+        self._initialise()
+        self.tie_weights()
 
-    def start_from(self, bert: dict[str, Tensor]) -> None:
-        self.load_state_dict(bert, strict=False)
-        # The first layer then meets pictures at the scale that it knows from words.
-        self.projector.norm.load_state_dict(self.stack.embedding_norm.state_dict())
+    def forward(
+        self, visual: VisualFeatures, text: PackedText, smoothing: float = 0.0, policy: Policy | None = None
+    ) -> Tensor:
+        hidden = self.hidden_states(self.projector(visual), text)
+        return self.lm_head(hidden.index_select(0, text.target_indices), text.targets, smoothing, policy)
 
-    def forward(self, visual: VisualFeatures, text: PackedText, smoothing: float = 0.0, policy: Policy | None = None) -> Tensor:
-        words = self.stack.words.weight
-        if self.marker is None:
-            return self.head.losses(self.read(visual, text), words, text.targets, smoothing, policy)
-        assert policy is None, "times and boxes are never sampled"
-        prefix = self._prefix(visual)
-        hidden = self.stack.read_text(text, prefix, self._phrases(text))
-        asked = hidden.index_select(0, text.target_indices)
-        mark, where = text.targets - len(words), text.places[text.target_indices]
-        of_words, of_marks = self.marker(text.in_rows(hidden), text.tokens[text.rows], prefix.marks)
-        as_mark = -of_marks.flatten().index_select(0, where * of_marks.shape[2] + mark.clamp(min=0))
-        as_word = self.head.losses(asked, words, text.targets.masked_fill(mark >= 0, IGNORE_INDEX), smoothing)
-        as_word = as_word - of_words.flatten().index_select(0, where) * (text.targets != IGNORE_INDEX)
-        return torch.where(mark >= 0, as_mark, as_word)
+    def prefill(self, visual: VisualFeatures, prompts: Prompts, beams: int = 1) -> tuple[UnifiedState, Tensor]:
+        """Read the prefixes and all the prompts in one pass. Return the state, and the logits after each prompt."""
+        prefix = self.projector(visual)
+        text, state, last_tokens = self.prepare_prefill(prefix, prompts, beams)
+        return state, self.lm_head(self.hidden_states(prefix, text, state.cache)[last_tokens])
 
-    def read(self, visual: VisualFeatures, text: PackedText) -> Tensor:
-        """The stack's output where something is asked: [targets, width]."""
-        return self.stack.read_text(text, self._prefix(visual)).index_select(0, text.target_indices)
+    def decode_step(self, state: UnifiedState, tokens: Tensor) -> Tensor:
+        """Read [images, beams] tokens, and return the logits of the next: [images, beams, vocabulary]."""
+        return self.lm_head(self.next_hidden_states(state, self.language_model.token_embedding(tokens)))
 
-    def start(self, visual: VisualFeatures, beams: int) -> State:
-        return Cache(self._prefix(visual), beams)
+    def hidden_states(
+        self,
+        prefix: Prefix,
+        text: PackedText,
+        cache: KVCache | None = None,
+        token_vectors: Tensor | None = None,
+        added: Tensor | float = 0.0,
+    ) -> Tensor:
+        """Return the language model's output for each packed token: [packed, width].
 
-    def step(self, state: State, tokens: Tensor) -> Tensor:
-        cache = cast(Cache, state)
-        hidden = self.stack.read_next(tokens, cache, self._next_phrases(tokens, cache))
-        logits = self.head.logits(hidden, self.stack.words.weight)
-        if self.marker is None:
-            return logits
-        of_words, of_marks = self.marker(hidden, tokens, cache.marks)
-        return torch.cat([logits.log_softmax(dim=2, dtype=torch.float32).add_(of_words[..., None]), of_marks], dim=2)
+        A head that has tokens of its own gives all `token_vectors` itself. `added` joins the image's summary.
+        """
+        if token_vectors is None:
+            token_vectors = self.language_model.token_embedding(text.tokens)
+        conditioning = prefix.summary.index_select(0, text.image_of_tokens) + added
+        inputs = TextInput(token_vectors, text.positions, text.bidirectional, conditioning)
+        return self.language_model(prefix.tokens, inputs, prefix_and_text_layout(prefix, text), cache)
 
-    def _phrases(self, text: PackedText) -> Tensor | float:
-        if not (self.marker and self.marker.phrase):
-            return 0.0
-        rows = self.marker.phrases(text.tokens[text.rows], text.positions[text.rows], self.stack.words)
-        return rows.flatten(0, 1).index_select(0, text.places)
+    def next_hidden_states(self, state: UnifiedState, token_vectors: Tensor, added: Tensor | float = 0.0) -> Tensor:
+        """Read one more token for each beam. This takes and returns [images, beams, width]."""
+        positions = state.cache.positions
+        # A beam that has finished is still fed tokens while others go on, and may run past the last position.
+        last_position = self.spec.language_model.max_positions - 1
+        text_positions = (positions - state.prefix_lengths[:, None]).clamp(max=last_position).flatten()
+        conditioning = (state.summary[:, None] + added).expand_as(token_vectors).flatten(0, 1)
+        inputs = TextInput(token_vectors.flatten(0, 1), text_positions, torch.zeros_like(text_positions), conditioning)
+        layout = AttentionLayout(positions.flatten(), text_mask=state.cache.extend())
+        return self.language_model(None, inputs, layout, state.cache).unflatten(0, positions.shape)
 
-    def _next_phrases(self, tokens: Tensor, cache: Cache) -> Tensor | float:
-        if not (self.marker and self.marker.phrase):
-            return 0.0
-        cache.tokens = torch.cat([cache.tokens, tokens[..., None]], dim=2)
-        positions = torch.arange(cache.tokens.shape[2], device=tokens.device)[None]
-        return self.marker.phrases(cache.tokens.flatten(0, 1), positions, self.stack.words, 1).view(*tokens.shape, -1)
+    def prepare_prefill(self, prefix: Prefix, prompts: Prompts, beams: int) -> tuple[PackedText, UnifiedState, Tensor]:
+        """Return the packed prompts, a state with an empty cache, and each prompt's last token: [images, prompts]."""
+        most = max(map(len, prompts))
+        filled = [[*row, *[[0]] * (most - len(row))] for row in prompts]
+        text = pack([[prompted_sequence(list(prompt), [0]) for prompt in row] for row in filled])
+        text = to_device(text, prefix.tokens.device)
+        sequences = torch.arange(len(prompts) * most, device=prefix.tokens.device).view(-1, most)
+        visible = sequences.repeat_interleave(beams, dim=1)[:, :, None] == text.sequence_ids[:, None, :]
+        cache = KVCache(self.spec.language_model.depth, after_prefix(prefix, visible))
+        return text, UnifiedState(cache, prefix.summary, prefix.lengths), text.target_indices[sequences]
 
-    def _prefix(self, visual: VisualFeatures) -> Prefix:
-        parts, summary = self.projector(visual)
-        prefix = self.stack.read_image(parts, summary, visual.valid)
-        return prefix._replace(marks=self.marker.table(parts, visual)) if self.marker else prefix
+    def empty_prefix(self, rows: int, device: torch.device) -> Prefix:
+        """Return the prefix for text that is read with no image."""
+        summary = torch.zeros(rows, self.spec.language_model.width, dtype=dtype_of(self.projector), device=device)
+        return Prefix(summary[:, None][:, :0], summary)
 
     def pooled(self, visual: VisualFeatures) -> Tensor:
-        parts, summary = self.projector(visual)
-        return mean_of(parts, visual.shown) + summary
+        prefix = self.projector(visual)
+        return masked_mean(prefix.tokens, visual.shown) + prefix.summary
 
-    def flops(self, images: int, parts: int, tokens: int, sentences: int) -> float:
-        shape = self.spec.stack
-        block = 2 * shape.width * (4 * shape.width + 2 * shape.inner_width)
-        attention = 4 * shape.width  # for each query and key
-        last_layer_and_projector = 2 * shape.width * (2 * shape.width + self.spec.visual_width)
-        image = parts * ((shape.depth - 1) * (block + attention * parts) + last_layer_and_projector)
-        return images * image + tokens * shape.depth * (block + attention * (parts + tokens / max(1, sentences)))
+    def flops(self, images: int, visual_tokens: int, text_tokens: int, sequences: int) -> float:
+        width, depth = self.spec.language_model.width, self.spec.language_model.depth
+        block, each_key = self.language_model.block_flops(), 4 * width
+        # Of the last block's work on the prefix, only the keys and values are of use.
+        last_block_and_projector = 2 * width * (2 * width + self.spec.feature_width)
+        visual_token = (depth - 1) * (block + each_key * visual_tokens) + last_block_and_projector
+        text_token = depth * (block + each_key * (visual_tokens + text_tokens / max(1, sequences)))
+        return images * visual_tokens * visual_token + text_tokens * text_token
 
-    def new_marks(self, marks: LocationTokens | None) -> None:
-        """Give the vocabulary these tokens for times or places, in place of any that it has."""
-        self.spec = replace(self.spec, marks=marks)
-        self.marker = Marker(marks, self.spec.stack.width) if marks else None
-        self.timeline = Timeline(self.spec) if marks and marks.axes == SPAN else None
+    def start_from(self, pretrained: Weights) -> None:
+        if pretrained:
+            name = str(self.spec.architecture.bert)
+            load_strictly(self, pretrained, name, may_be_new=("projector.", "lm_head."), loaded=("vision_encoder.",))
+        self.language_model.initialise_visual_norm(self.projector.norm)
 
-    def as_timeline(self, windows: VisualFeatures, lengths: Sequence[int]) -> VisualFeatures:
-        assert self.timeline is not None
-        inside = torch.tensor(lengths).to(windows.features.device, non_blocking=True)
-        return self.timeline(windows, inside, self.projector.centre)
+    def tie_weights(self) -> None:
+        if self.spec.language_model.tied_head:
+            self.lm_head.weight = self.language_model.token_embedding.weight
 
-    def new_answer_head(self, log_priors: Sequence[float]) -> None:
-        self.spec = replace(self.spec, answers=len(log_priors))
-        self.answer_head = _answer_head(self.spec.stack.width, len(log_priors)) if log_priors else None
-        if self.answer_head:
-            self.answer_head[-1].bias = nn.Parameter(torch.tensor(log_priors))
-
-    def answer_logits(self, visual: VisualFeatures, text: PackedText) -> Tensor:
-        """fp32 [targets, answers], from the mean of each question's tokens, which learns far sooner than the first."""
-        assert self.answer_head is not None
-        return self.answer_head(_sentence_means(self.stack.read_text(text, self._prefix(visual)), text)).float()
-
-    def keep_embedder(self, wanted: bool) -> None:
-        self.spec = replace(self.spec, embeds=wanted)
-        self.embedder = (self.embedder or Embedder(self.spec)) if wanted else None
-
-    def embed_images(self, visual: VisualFeatures) -> Tensor:
-        """fp32 [images, width], of length 1."""
-        assert self.embedder is not None
-        return self.embedder.images(visual._replace(features=visual.features - self.projector.centre))
-
-    def embed_texts(self, text: PackedText) -> Tensor:
-        """The same for the sentence of each target. They are read in both directions, and with no image."""
-        assert self.embedder is not None
-        text = text._replace(bidirectional=torch.ones_like(text.bidirectional))
-        return self.embedder.texts(
-            _sentence_means(self.stack.read_text(text, self.stack.no_image(len(text.rows))), text)
-        )
-
-    def recompute_activations(self) -> None:
-        super().recompute_activations()
-        self.stack.recompute = True
-
-    def compile_blocks(self, backend: str = "inductor") -> None:
-        super().compile_blocks(backend)
-        for layer in self.stack.layers:
-            layer.read_image = torch.compile(layer.read_image, backend=backend)
-            layer.read_text = torch.compile(layer.read_text, backend=backend, dynamic=True)
+    def _initialise(self) -> None:
+        spread = (3 * self.spec.language_model.width) ** -0.5  # At BERT's width, this is BERT's 0.02.
+        for module in chain(self.projector.modules(), self.language_model.modules(), self.lm_head.modules()):
+            if isinstance(module, nn.Linear | nn.Embedding):
+                nn.init.normal_(module.weight, std=spread)
+            if isinstance(module, nn.Linear) and module.bias is not None:
+                nn.init.zeros_(module.bias)
+        nn.init.zeros_(self.projector.summary.weight)
 
 
-def _sentence_means(hidden: Tensor, text: PackedText) -> Tensor:
-    """[packed, width] gives [targets, width]: for each target, the mean over its sentence."""
+def require_unified(network: Network) -> UnifiedModel:
+    """Return the network as the unified model, or raise if it is a baseline."""
+    if not isinstance(network, UnifiedModel):
+        raise UserError(f"{network.spec.architecture.decoder} only writes captions; this needs the unified model")
+    return network
+
+
+def sequence_means(hidden: Tensor, text: PackedText) -> Tensor:
+    """Turn [packed, width] into [targets, width]: for each target, the mean over the sequence that it belongs to."""
     rows = text.in_rows(hidden)
-    together = (text.sequence_ids[:, :, None] == text.sequence_ids[:, None, :]).to(rows.dtype)
-    means = together / together.sum(dim=2, keepdim=True) @ rows
-    return text.at_targets(means)
-
-
-def _answer_head(width: int, answers: int) -> nn.Sequential:
-    return nn.Sequential(Linear(width, 2 * width), nn.GELU(), nn.LayerNorm(2 * width), Linear(2 * width, answers))
+    same_sequence = (text.sequence_ids[:, :, None] == text.sequence_ids[:, None, :]).to(rows.dtype)
+    return text.at_targets(same_sequence / same_sequence.sum(dim=2, keepdim=True) @ rows)

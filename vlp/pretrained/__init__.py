@@ -1,10 +1,15 @@
-"""A model as users hold it: loading, saving, captioning and answering."""
+"""A model as users hold it.
 
-from vlp.tasks.vqa.inference import Answer
+`loading.py` has `vlp.load`, which gives a `Model` (`model.py`): one method for each task, each handing over to
+`vlp.tasks`. `store.py` reads and writes a model's folder, `migrations.py` reads those of earlier releases, and `card.py`
+writes the model card.
+"""
+
+from vlp.pretrained.loading import load
+from vlp.pretrained.model import Model
 from vlp.tasks.captioning.inference import Caption
 from vlp.tasks.events.inference import paragraph
 from vlp.tasks.grounding.inference import Region
-from vlp.pretrained.model import Model
-from vlp.pretrained.store import load
+from vlp.tasks.vqa.inference import Answer
 
 __all__ = ["Answer", "Caption", "Model", "Region", "load", "paragraph"]

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from vlp import __version__
 from vlp.system import write_atomically
+from vlp.version import __version__
 
 
 def write_card(run: Path, title: str, data: Mapping[str, str], scores: Mapping[str, Mapping[str, float]]) -> None:

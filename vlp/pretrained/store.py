@@ -1,124 +1,110 @@
-"""A model's folder: `model.safetensors`, `config.json` and `tokenizer.json`. A checkpoint is one too."""
+"""A model's folder: `model.safetensors`, `config.json` and `tokenizer.json`. A checkpoint is such a folder too."""
 
 import json
-import re
+from collections.abc import Iterator
 from dataclasses import asdict
-from os import PathLike
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from vlp.tasks.locations.tokens import LocationTokens
 from vlp.data.text.tokenizer import SpecialTokens, Tokenizer
 from vlp.errors import UserError
-from vlp.kernels import packed
-from vlp.models.build import stored_network
-from vlp.models.config import ModelSpec, ModelConfig, StackShape, TowerShape
-from vlp.models.convert.git import git_blueprint, git_tokenizer, git_weights
-from vlp.pretrained.model import Model
+from vlp.formats import format_version
 from vlp.generation import Decoding
+from vlp.models.build import stored_network
+from vlp.models.config import Architecture
+from vlp.models.convert import git
+from vlp.models.convert.hub import load_tokenizer
+from vlp.models.heads import Head, head_class
+from vlp.models.language import language_family
+from vlp.models.network import Weights
+from vlp.models.spec import ModelSpec, VisionEncoderSpec
+from vlp.pretrained import migrations
+from vlp.pretrained.model import Model
+from vlp.tasks.bundle import ModelBundle
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 WEIGHTS = "model.safetensors"
-_LEARNED = ("answers", "styles", "novel_words", "topics")
-_LENGTHS = ("max_answer_length", "max_phrase_length")
-_GIT_MAX_LENGTH = 40
-Precision = Literal["fp32", "bf16", "int8"]
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-
-
-def load(name: str | PathLike[str], device: str | torch.device | None = None, precision: Precision = "fp32") -> Model:
-    """Load a model, a checkpoint, a run's folder or a `GitForCausalLM`, from a folder or by its hub name.
-
-    It goes to the GPU if there is one, but for int8, which is for x86 processors.
-    """
-    if precision not in get_args(Precision):
-        raise UserError(f"precision must be fp32, bf16 or int8, not {precision!r}")
-    int8 = precision == "int8"
-    device = device or ("cuda" if torch.cuda.is_available() and not int8 else "cpu")
-    if int8 and not (packed.AVAILABLE and str(device) == "cpu"):
-        raise UserError("int8 needs an x86 processor with AVX2, and no GPU; use bf16 or fp32")
-    model = read_model(locate(name))
-    try:
-        model.network.to(device, DTYPES[("bf16" if packed.HAS_BF16 else "fp32") if int8 else precision]).eval()
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"cannot use the device {device}: {str(error).splitlines()[0]}") from None
-    packed.pack_for_inference(model.network, int8)
-    return model
-
-
-def locate(name: str | PathLike[str]) -> Path:
-    folder = Path(name).expanduser()
-    if not folder.exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(name)) and not folder.parent.exists():
-        return _download(str(name))
-    newest_first = sorted(folder.glob("checkpoints/step-*"), reverse=True)
-    for candidate in (folder, folder / "model", *newest_first):
-        if (candidate / "config.json").is_file():
-            return candidate
-    raise UserError(f"there is no model in {name}; name a run's model/ folder, a checkpoint or a GIT checkpoint")
 
 
 def read_model(folder: Path) -> Model:
-    """In fp32 on the CPU."""
-    spec, preset = read_blueprint(folder)
-    record = _record(folder)
+    """Read one of our models or a GIT checkpoint, in fp32 on the CPU."""
+    record = _read_config(folder)
+    spec, preset = read_spec(folder)
     try:
-        if record.get("model_type") == "git":
-            weights, tokenizer = git_weights(folder, spec), git_tokenizer(folder)
-            decoding = Decoding(max_length=min(_GIT_MAX_LENGTH, spec.stack.positions - 1))
+        if record["model_type"] == "git":
+            weights, tokenizer = git.read_weights(folder, spec), load_tokenizer(str(folder))
+            decoding = Decoding(max_length=min(git.MAX_LENGTH, spec.language_model.max_positions - 1))
         else:
-            weights = load_file(folder / WEIGHTS)
-            tokenizer = _read_tokenizer(folder / "tokenizer.json", SpecialTokens(**record["specials"]))
+            weights = read_tensors(folder, WEIGHTS)
+            tokenizer = _read_tokenizer(folder / "tokenizer.json", SpecialTokens(**record["special_tokens"]))
             decoding = Decoding(**record["decoding"])
     except SafetensorError as error:
         raise UserError(f"the weights in {folder} are damaged ({error}); copy them again") from None
-    learned = {name: record.get(name, []) for name in _LEARNED}
-    learned |= {name: record[name] for name in _LENGTHS if name in record}
-    return Model(stored_network(spec, weights, str(folder)), tokenizer, decoding, preset, **learned)
+    heads = partial(_heads, spec, record.get("heads", {}), folder)
+    return Model(stored_network(spec, heads, weights, str(folder)), tokenizer, decoding, preset)
 
 
-def read_blueprint(folder: Path) -> tuple[ModelSpec, str]:
-    """What a model is, and the preset that suits its size, without its weights."""
-    record = _record(folder)
-    if record.get("model_type") == "git":
-        spec = git_blueprint(folder)
-        return (
-            spec,
-            "large" if spec.visual_width >= 1024 else "base" if spec.visual_width >= 512 else "tiny",
-        )
-    parts = record["blueprint"]
-    tower = parts["tower"]
-    tower = tower and TowerShape(**tower | {name: tuple(tower[name]) for name in ("mean", "std")})
-    nested = {"config": ModelConfig(**parts["config"]), "stack": StackShape(**parts["stack"]), "tower": tower}
-    return ModelSpec(**parts | nested | {"marks": (marks := parts.get("marks")) and LocationTokens(**marks)}), record["preset"]
+def read_spec(folder: Path) -> tuple[ModelSpec, str]:
+    """Return what a model is, and the preset that suits its size, without reading its weights."""
+    record = _read_config(folder)
+    if record["model_type"] == "git":
+        spec = git.read_spec(folder)
+        return spec, "large" if spec.feature_width >= 1024 else "base" if spec.feature_width >= 512 else "tiny"
+    stored = dict(record["spec"])
+    stored["architecture"] = Architecture(**stored["architecture"])
+    stored["language_model"] = language_family(stored["language_model"]["family"]).Spec(**stored["language_model"])
+    if vision := stored["vision_encoder"]:
+        stored["vision_encoder"] = VisionEncoderSpec(**vision | {name: tuple(vision[name]) for name in ("mean", "std")})
+    return ModelSpec(**stored), record["preset"]
 
 
-def model_files(model: Model) -> dict[str, bytes]:
-    """All of a model's folder but its weights, which in training only the engine has in full."""
+def read_tensors(folder: Path, file: str) -> Weights:
+    """Return the tensors of a model's or a checkpoint's `file` by today's names. They are mapped, not read, until used."""
+    record, tensors = _read_stored_config(folder), load_file(folder / file)
+    if record["format_version"] == 1:
+        return {migrations.current_name(name, record): tensor for name, tensor in tensors.items()}
+    return tensors
+
+
+def model_files(model: ModelBundle) -> dict[str, bytes]:
+    """Return all of a model's folder but its weights, which during training only the engine has in full."""
     record = {
         "model_type": "vlp",
         "format_version": FORMAT_VERSION,
         "preset": model.preset,
-        "blueprint": asdict(model.network.spec),
-        "specials": asdict(model.tokenizer.specials),
+        "spec": asdict(model.network.spec),
+        "heads": {head.name: head.settings for head in model.network.task_heads()},
+        "special_tokens": asdict(model.tokenizer.specials),
         "decoding": asdict(model.decoding),
-        **{name: getattr(model, name) for name in _LEARNED + _LENGTHS},
     }
     return {"tokenizer.json": model.tokenizer.serialized.encode(), "config.json": json.dumps(record, indent=1).encode()}
 
 
-def _record(folder: Path) -> dict[str, Any]:
+def _heads(spec: ModelSpec, settings_by_name: dict[str, dict[str, Any]], folder: Path) -> Iterator[Head]:
+    for name, settings in settings_by_name.items():
+        if (cls := head_class(name)) is None:
+            raise UserError(f"{folder} has a head {name!r} that vlp does not; import the module that defines it first")
+        yield cls.rebuilt(spec, settings)
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    """Return `config.json`, in today's layout if it is ours."""
+    record = _read_stored_config(folder)
+    is_first_version = record["model_type"] == "vlp" and format_version(record, FORMAT_VERSION, folder) == 1
+    return migrations.current_record(record) if is_first_version else record
+
+
+def _read_stored_config(folder: Path) -> dict[str, Any]:
     try:
         record = dict(json.loads((folder / "config.json").read_bytes()))
     except (ValueError, TypeError):
         raise UserError(f"{folder / 'config.json'} is damaged; copy it again") from None
     if record.get("model_type") not in ("vlp", "git"):
         raise UserError(f"{folder} holds a {record.get('model_type')} model, not one of vlp's or a GitForCausalLM")
-    if record.get("format_version", 0) > FORMAT_VERSION:
-        raise UserError(f"{folder} was written by a newer vlp (format {record['format_version']}); upgrade vlp")
     return record
 
 
@@ -126,15 +112,5 @@ def _read_tokenizer(path: Path, specials: SpecialTokens) -> Tokenizer:
     content = path.read_bytes()
     try:
         return Tokenizer(content.decode(), specials)
-    except Exception:  # all that the tokenizers library raises
+    except Exception:  # The tokenizers library raises nothing narrower.
         raise UserError(f"{path} is damaged; copy it again") from None
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
-    except Exception as error:  # the hub's client has no common base class
-        reason = type(error).__name__
-        raise UserError(f"{name} is not a folder, and the Hugging Face hub gave no such model ({reason})") from None

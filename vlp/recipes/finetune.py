@@ -10,42 +10,48 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vlp.data.media.features import WHERE_BOXES_GO, Features, FeatureWidths
-from vlp.data.loader import TextProcessor
-from vlp.data.media.sources import present
-from vlp.data.records import Split
-from vlp.data.sample import Sample, Source
-from vlp.data.splits import Splits
+from vlp.data.batch import pack
+from vlp.data.config import FinetuneData
+from vlp.data.feature_cache import FeatureCache
+from vlp.data.loader import Packer, Share, TextProcessor
+from vlp.data.media.features import WHERE_BOXES_GO
 from vlp.data.media.processor import ImageProcessor
-from vlp.errors import BadSample, UserError
+from vlp.data.records import Split
+from vlp.data.sample import Sample, Source, stored_widths
+from vlp.data.splits import Splits
+from vlp.data.text.lengths import TextsOf, all_texts, longest_text
+from vlp.distributed.world import World
+from vlp.errors import UserError
 from vlp.objectives.objective import Objective
 from vlp.pretrained import Model, load
 from vlp.pretrained.card import write_card
-from vlp.pretrained.store import DTYPES
-from vlp.train.calibration import calibrate
-from vlp.tasks.evaluation import Evaluator, EvalResult, EvalContext
-from vlp.data.feature_cache import FeatureCache
-from vlp.data.config import FinetuneData
-from vlp.data.text.lengths import fit_lengths
-from vlp.train.setup import RecipeConfig, begin, contrastive_identity, share_of, starting_model, training_loader
-from vlp.train.results import scores_of, write_results, write_unscored
-from vlp.train.summary import write_summary
+from vlp.pretrained.loading import DTYPES
 from vlp.settings import within
 from vlp.system import cache_folder
+from vlp.tasks.evaluation import EvalContext, Evaluator
+from vlp.tasks.results import EvalResult
+from vlp.train.calibration import SAMPLES_READ, calibrate
+from vlp.train.checkpoints import Progress
+from vlp.train.contrastive import contrastive_identity
 from vlp.train.engines.accelerate import AccelerateEngine
-from vlp.train.loop import Task, fit
-from vlp.train.run import open_run
-from vlp.distributed.world import World
+from vlp.train.loop import TrainingJob, fit
+from vlp.train.results import scores_of, write_results, write_unscored
+from vlp.train.run import Run, open_run
+from vlp.train.run_config import RunConfig
+from vlp.train.setup import begin, make_trainable, starting_model, training_loader
+from vlp.train.summary import write_summary
 
 log = logging.getLogger(__name__)
 
+FillCache = Callable[[Sequence[Sample]], Sequence[Sample]]  # This swaps the samples' pixels for cached features.
+
 
 @dataclass(kw_only=True)
-class FinetuneConfig(RecipeConfig):
+class FinetuneConfig(RunConfig):
     """Finetuning.
 
     Args:
-        limit_words: A new model writes only words that the training texts hold, which makes a small one much faster.
+        limit_words: A new model writes only tokens that the training texts hold, which makes a small one much faster.
     """
 
     data: FinetuneData
@@ -53,11 +59,11 @@ class FinetuneConfig(RecipeConfig):
 
 
 @dataclass(kw_only=True)
-class WritingConfig(FinetuneConfig):
-    """Learning to write.
+class LanguageModellingConfig(FinetuneConfig):
+    """Finetuning by language modelling.
 
     Args:
-        label_smoothing: Of the cross-entropy on words.
+        label_smoothing: The label smoothing of the cross-entropy on tokens.
     """
 
     label_smoothing: float = 0.1
@@ -68,65 +74,60 @@ class WritingConfig(FinetuneConfig):
 
 
 class Lesson(NamedTuple):
+    """What a model is trained on: the loss, the samples, and how those become a batch."""
+
     objective: Objective
-    writer: TextProcessor
+    text_processor: TextProcessor
     source: Source
     image_processor: ImageProcessor
-
-
-Fill = Callable[[Sequence[Sample]], Sequence[Sample]]  # swaps the pixels of images and clips for cached features
+    pack: Packer = pack
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """What sets one kind of finetuning apart."""
+    """What sets one kind of finetuning apart. Its functions take the model, the training samples and the config.
+
+    Args:
+        title: The heading of the report and of the model card.
+        best_by: The validation score by which the best model is chosen.
+        prepare: Gives a starting model the task's heads and length limits. A resumed run does not call it.
+        lesson: Returns what the model is trained on.
+        evaluate: Scores the model on a split.
+        texts: Gives the strings in one of a sample's texts, from which a new model without BERT makes its vocabulary.
+        cache: Puts the samples through the feature cache, where the vision encoder is frozen.
+    """
 
     title: str
     best_by: str
-    prepare: Callable[[Model, Sequence[Sample], Any], None]  # fits a starting model's heads to the training samples
+    prepare: Callable[[Model, Sequence[Sample], Any], None]
     lesson: Callable[[Model, Sequence[Sample], Any], Lesson]
     evaluate: Evaluator
-    cached: Callable[[Fill, Model, Sequence[Sample]], Sequence[Sample]] = lambda fill, model, samples: fill(samples)
+    texts: TextsOf = lambda record: ()
+    cache: Callable[[FillCache, Model, Sequence[Sample]], Sequence[Sample]] = lambda fill, model, samples: fill(samples)
 
 
 def finetune(recipe: Recipe, config: FinetuneConfig) -> None:
+    """Run a recipe to its end, or resume it. The model, its scores and the report are left in `config.output`."""
     world, facts = begin(config, config.data.named, "--data.annotations")
     splits = config.data.read(training=True)
-    data = world.run_on_main_process(lambda: config.data.identity(splits))
-    with open_run(config.output, config, data | contrastive_identity(config, world), world) as run:
+    identity = world.run_on_main_process(lambda: config.data.identity(splits))
+    with open_run(config.output, config, identity | contrastive_identity(config, world), world) as run:
         if run.finished:
             return
-        model = starting_model(config, run, _stored_widths(splits["train"]))
-        if not run.checkpoint:
-            _refuse_missing_boxes(model)
-            torch.manual_seed(config.seed)
-            recipe.prepare(model, splits["train"], config)
-            fit_lengths(model, config.decoding, splits["train"])
-        fill = _filler(model, config, world)
-        train, val = splits["train"], splits.get("val", ())
-        if fill:
-            train, val = recipe.cached(fill, model, train), val and recipe.cached(fill, model, val)
-        objective, writer, source, image_processor = recipe.lesson(model, train, config)
-        loader = replace(training_loader(source, writer, model, config, world), image_processor=image_processor)
-        loader.augment = not config.model.freeze_tower  # so that the cache changes the speed and nothing else
-        if not (config.init or run.checkpoint):
-            calibrate(model.network, loader, world)
-        context = EvalContext(model, world, loader.share)
-        task = Task(model, objective, loader)
-        if val:
-            task = replace(task, validate=lambda: recipe.evaluate(context, val).scores, best_by=recipe.best_by)
-        progress = fit(task, config.train, run, AccelerateEngine)
+        model = _prepared_model(recipe, config, run, splits["train"])
+        context = EvalContext(model, world, Share.of(world, config.train.micro_batch_size, config.data.workers))
+        progress = _train(recipe, config, run, model, splits, context)
 
-        chosen, step = ("best", progress.best_step) if val else ("last", progress.step)
+        chosen, step = ("best", progress.best_step) if "val" in splits else ("last", progress.step)
         log.info("Keeping the %s model, that of step %d", chosen, step)
-        outcomes = evaluate(recipe, replace(context, model=load(run.folder / "model", world.device), final=True), splits)
         facts[f"{chosen.title()} step"] = f"{step:,} of {progress.step:,}"
-        if outcomes:
-            world.run_on_main_process(lambda: write_results(run.folder, recipe.title, facts, outcomes, splits))
-            world.run_on_main_process(lambda: write_summary(run.folder, model, recipe.best_by, outcomes, splits))
+        results = evaluate(recipe, replace(context, model=load(run.folder / "model", world.device), final=True), splits)
+        if results:
+            world.run_on_main_process(lambda: write_results(run.folder, recipe.title, facts, results, splits))
+            world.run_on_main_process(lambda: write_summary(run.folder, model, recipe.best_by, results, splits))
         else:
             world.run_on_main_process(lambda: write_unscored(run.folder, recipe.title, facts, "", []))
-        world.run_on_main_process(lambda: write_card(run.folder, recipe.title, data, scores_of(outcomes)))
+        world.run_on_main_process(lambda: write_card(run.folder, recipe.title, identity, scores_of(results)))
         run.finish()
         log.info("The model and report.html are in %s", run.folder)
 
@@ -134,48 +135,74 @@ def finetune(recipe: Recipe, config: FinetuneConfig) -> None:
 def evaluate(
     recipe: Recipe, context: EvalContext, splits: Splits, wanted: Iterable[Split] = ("val", "test")
 ) -> dict[Split, EvalResult]:
-    outcomes = {}
+    """Score a model on those of the `wanted` splits that exist."""
+    results = {}
     for split in (split for split in wanted if split in splits):
-        began, outcome = time.perf_counter(), recipe.evaluate(context, splits[split])
-        outcomes[split] = outcome._replace(seconds=time.perf_counter() - began)
-        if outcome.scores:
-            log.info("%s: %s %.2f", split, recipe.best_by, outcome.scores[recipe.best_by])
-            if unreadable := len(splits[split]) - len({marked.place for marked in outcome.marked}):
-                outcome.scores["unreadable"] = unreadable
-    return outcomes
+        began = time.perf_counter()
+        result = recipe.evaluate(context, splits[split])
+        results[split] = result._replace(seconds=time.perf_counter() - began)
+        if result.scores:
+            log.info("%s: %s %.2f", split, recipe.best_by, result.scores[recipe.best_by])
+            if unreadable := len(splits[split]) - len({prediction.place for prediction in result.scored}):
+                result.scores["unreadable"] = unreadable
+    return results
 
 
-def limit_words(model: Model, config: FinetuneConfig, sentences: Iterable[list[int]]) -> None:
-    """Limit a new model to the tokens of `sentences`, or add those to the words of one that is limited already."""
-    head = model.network.head
-    if head.words is None and (config.init or not config.limit_words):  # a pretrained model keeps all that it knows
-        return
-    known = () if head.words is None else head.words.tolist()
-    model.network.limit_words({model.tokenizer.specials.end, *known, *chain.from_iterable(sentences)})
+def fit_to_texts(model: Model, config: FinetuneConfig, train: Sequence[Sample], texts_of: TextsOf) -> int:
+    """Fit the LM head and the default `max_length` to the texts that the model learns to write.
+
+    Return the length of the longest that training keeps, with its end token.
+    """
+    head = model.network.lm_head
+    # A pretrained model keeps all that it knows, and one that is limited already gains the new tokens.
+    if head.allowed_tokens is not None or (config.limit_words and not config.init):
+        known = () if head.allowed_tokens is None else head.allowed_tokens.tolist()
+        in_texts = chain.from_iterable(map(model.tokenizer.caption, all_texts(train, texts_of)))
+        head.limit_to({model.tokenizer.specials.end, *known, *in_texts})
+    longest = min(longest_text(train, texts_of, model.tokenizer) + 1, config.model.token_limit(model.max_positions))
+    model.decoding = config.decoding.fitted(longest, model.max_positions)
+    return longest
 
 
-def _refuse_missing_boxes(model: Model) -> None:
-    spec = model.network.spec
-    if spec.relates_boxes and not (spec.tower or spec.trained_on_boxes):
-        raise UserError(f"{blueprint.config.decoder} needs boxes, and these features have none; {WHERE_BOXES_GO}")
+def _prepared_model(recipe: Recipe, config: FinetuneConfig, run: Run, train: Sequence[Sample]) -> Model:
+    spread_samples = (train[place] for place in range(0, len(train), -(-len(train) // SAMPLES_READ)))
+    model = starting_model(config, run, all_texts(spread_samples, recipe.texts), stored_widths(train))
+    if not run.checkpoint:
+        spec = model.network.spec
+        if model.network.needs_boxes and not (spec.vision_encoder or spec.trained_on_boxes):
+            raise UserError(f"{spec.architecture.decoder} needs boxes, and these features have none; {WHERE_BOXES_GO}")
+        torch.manual_seed(config.seed)
+        recipe.prepare(model, train, config)
+    make_trainable(model.network, config.model)
+    return model
 
 
-def _stored_widths(samples: Sequence[Sample]) -> FeatureWidths | None:
-    """None unless the samples are stored features."""
-    for sample in samples:
-        try:
-            media = present(sample.media)
-        except BadSample:
-            continue
-        if not isinstance(media, Features):
-            return None
-        return FeatureWidths(media.values.shape[1], media.flow_width, has_boxes=media.boxes is not None)
-    return None
+def _train(
+    recipe: Recipe, config: FinetuneConfig, run: Run, model: Model, splits: Splits, context: EvalContext
+) -> Progress:
+    train, val = splits["train"], splits.get("val", ())
+    if fill := _cache_filler(model, config, run.world, context.share):
+        train, val = recipe.cache(fill, model, train), val and recipe.cache(fill, model, val)
+    lesson = recipe.lesson(model, train, config)
+    loader = replace(
+        training_loader(lesson.source, lesson.text_processor, model, config, run.world),
+        image_processor=lesson.image_processor,
+        pack=lesson.pack,
+        augment=not config.model.freeze_tower,  # So the feature cache changes the speed and nothing else.
+    )
+    if not (config.init or run.checkpoint):
+        calibrate(model.network, config.model, loader, run.world)
+    job = TrainingJob(model, lesson.objective, loader)
+    if val:
+        job = replace(job, validate=lambda: recipe.evaluate(context, val).scores, best_by=recipe.best_by)
+    return fit(job, config.train, run, AccelerateEngine)
 
 
-def _filler(model: Model, config: FinetuneConfig, world: World) -> Fill | None:
-    if not (model.network.tower and model.network.tower.frozen):
+def _cache_filler(model: Model, config: FinetuneConfig, world: World, share: Share) -> FillCache | None:
+    """Return None unless the vision encoder is frozen."""
+    encoder = model.network.vision_encoder
+    if not (encoder and encoder.frozen):
         return None
-    root = config.data.cache or cache_folder() / "features"
-    cache = FeatureCache(root, config.data.cache_gb, model, DTYPES[config.train.precision], world)
-    return partial(cache.fill, share=share_of(world, config.train.micro_batch_size, config.data.workers))
+    root, dtype = config.data.cache or cache_folder() / "features", DTYPES[config.train.precision]
+    cache = FeatureCache(root, config.data.cache_gb, encoder, model.image_processor, dtype, world)
+    return partial(cache.fill, share=share)

@@ -1,4 +1,4 @@
-"""Pretraining: captions predicted left to right or with blanks, from shards, on DeepSpeed."""
+"""Pretraining: causal and masked language modelling of the captions in shards, on DeepSpeed."""
 
 import logging
 from dataclasses import dataclass, field, replace
@@ -7,45 +7,42 @@ from pathlib import Path
 
 import torch
 
-from vlp.data.loader import Loader, PatchDrop
-from vlp.data.text.sequences import CaptionProcessor
+from vlp.data.loader import Loader, PatchDrop, evaluation_loader
+from vlp.data.sample import Source, first_samples
+from vlp.data.shards.config import ShardsConfig, Sources
+from vlp.data.text.lengths import all_texts
+from vlp.distributed.world import World
 from vlp.errors import UserError
 from vlp.objectives.language_modelling import LanguageModelling
 from vlp.pretrained import Model
 from vlp.pretrained.card import write_card
-from vlp.train.calibration import calibrate
-from vlp.tasks.evaluation import mean_loss, sample_captions
-from vlp.train.setup import (
-    RecipeConfig,
-    begin,
-    contrastive_identity,
-    evaluation_loader,
-    starting_model,
-    training_loader,
-    word_objective,
-)
-from vlp.train.results import write_unscored
-from vlp.data.shards.config import ShardsConfig
 from vlp.settings import at_least, may_change_on_resume, within
+from vlp.tasks.captioning.evaluation import example_captions
+from vlp.tasks.captioning.samples import CaptionProcessor, caption_texts
+from vlp.tasks.evaluation import mean_loss
+from vlp.train.calibration import SAMPLES_READ, calibrate
+from vlp.train.contrastive import caption_objective, contrastive_identity, retrieval_heads
 from vlp.train.engines.deepspeed import DeepSpeedEngine
 from vlp.train.logging import Metrics, read_history
-from vlp.train.loop import Task, fit
-from vlp.train.run import open_run
-from vlp.distributed.world import World
+from vlp.train.loop import TrainingJob, fit
+from vlp.train.results import write_unscored
+from vlp.train.run import Run, open_run
+from vlp.train.run_config import RunConfig
+from vlp.train.setup import begin, make_trainable, starting_model, training_loader
 
 log = logging.getLogger(__name__)
 
 USUAL_MAX_TOKENS = 128  # Web captions have a long tail, and the longest would set the memory that a step needs.
-DROPPING_SHARE = 0.9  # of the run; the rest sees every patch, as all later use does
+DROPPING_SHARE = 0.9  # Patches are dropped for this share of the run. The rest sees all of them, as later use does.
 
 
 @dataclass
-class PretrainConfig(RecipeConfig):
+class PretrainConfig(RunConfig):
     """Pretrain the unified model.
 
     Args:
-        bidirectional_share: The share of captions that are predicted with blanks, not left to right.
-        patch_drop: The share of each image's pooling cells that is dropped, until the last tenth of the run.
+        bidirectional_share: The share of the captions that get masked language modelling. The rest get causal.
+        patch_drop: The share of each image's pooled patches that is dropped, until the last tenth of the run.
         contrastive: The weight of a contrastive loss. It gives the joint embedding that `vlp search` needs.
     """
 
@@ -63,47 +60,63 @@ class PretrainConfig(RecipeConfig):
             raise UserError(f"{self.model.decoder} reads only from left to right; add --bidirectional_share 0")
 
 
-def run(config: PretrainConfig) -> None:
+def pretrain(config: PretrainConfig) -> None:
+    """Pretrain to the end, or resume. The model and the report are left in `config.output`."""
     world, facts = begin(config, config.data.shards, "--data.shards")
-    train, val, identity = config.data.open(config.train.batch_size, config.seed, world)
-    with open_run(config.output, config, identity | contrastive_identity(config, world), world) as run:
+    sources = config.data.open(config.train.batch_size, config.seed, world)
+    with open_run(config.output, config, sources.identity | contrastive_identity(config, world), world) as run:
         if run.finished:
             return
-        model = starting_model(config, run)
-        model.network.limit_words(None)
-        torch.manual_seed(config.seed)
-        model.keep_only(embedder=config.contrastive > 0)
-        model.styles, model.novel_words = [], []
-        max_tokens = config.model.max_tokens or min(USUAL_MAX_TOKENS, model.max_tokens)
-        model.decoding = config.decoding.fitted(max_tokens, model.positions)
-        writer = CaptionProcessor(model.tokenizer, max_tokens, config.data.captions_per_image)
-        mixed = replace(writer, bidirectional_share=config.bidirectional_share)
-        loader = training_loader(train, mixed, model, config, world)
+        model = _prepared_model(config, run, sources.train)
+        causal = CaptionProcessor(model.tokenizer, _max_tokens(config, model), config.data.captions_per_image)
+        mixed = replace(causal, bidirectional_share=config.bidirectional_share)
+        loader = training_loader(sources.train, mixed, model, config, world)
         loader.drop = _patch_drop(config, model, config.train.total_steps(loader.schedule.steps_per_epoch))
         if not (config.init or run.checkpoint):
-            calibrate(model.network, loader, world)
-        held_out = evaluation_loader(val, model, loader.share, writer) if val else None
-        validate = partial(_validate, model, held_out, world) if held_out else None
-        objective = word_objective(model, config, config.contrastive)
-        fit(Task(model, objective, loader, validate), config.train, run, DeepSpeedEngine)
+            calibrate(model.network, config.model, loader, world)
+
+        job = TrainingJob(model, caption_objective(model.network, config, config.contrastive), loader)
+        if sources.val:
+            held_out = evaluation_loader(sources.val, model.image_processor, loader.share, causal)
+            job = replace(job, validate=partial(_validate, model, held_out, world))
+        fit(job, config.train, run, DeepSpeedEngine)
         if world.is_main_process:
-            heading = "Held-out pictures" if val else "Training pictures"
-            write_unscored(run.folder, "Pretraining", facts, heading, sample_captions(model, val or train, 12))
-            losses = [line["val_loss"] for line in read_history(run.folder) if line.get("val_loss") is not None]
-            write_card(run.folder, "Pretraining", identity, {"val": {"loss": losses[-1]}} if losses else {})
+            _write_report_and_card(run.folder, model, sources, facts)
         run.finish()
         log.info("The model is in %s", run.folder / "model")
 
 
+def _prepared_model(config: PretrainConfig, run: Run, train: Source) -> Model:
+    model = starting_model(config, run, all_texts(first_samples(train, SAMPLES_READ), caption_texts))
+    if not run.checkpoint:
+        torch.manual_seed(config.seed)
+        model.network.lm_head.limit_to(None)
+        model.network.set_heads(*retrieval_heads(model.network, config, config.contrastive))
+        model.decoding = config.decoding.fitted(_max_tokens(config, model), model.max_positions)
+    make_trainable(model.network, config.model)
+    return model
+
+
+def _max_tokens(config: PretrainConfig, model: Model) -> int:
+    return config.model.max_tokens or min(USUAL_MAX_TOKENS, config.model.token_limit(model.max_positions))
+
+
 def _patch_drop(config: PretrainConfig, model: Model, steps: int) -> PatchDrop | None:
-    if not (config.patch_drop and model.network.tower):
+    if not (config.patch_drop and model.network.vision_encoder):
         return None
-    cells = model.network.tower.cells(config.model.frames)
-    return PatchDrop(cells, max(1, round(cells * (1 - config.patch_drop))), int(DROPPING_SHARE * steps))
+    patches = model.network.vision_encoder.pooled_patches(config.model.frames)
+    return PatchDrop(patches, max(1, round(patches * (1 - config.patch_drop))), int(DROPPING_SHARE * steps))
 
 
 def _validate(model: Model, loader: Loader, world: World) -> Metrics:
     if world.is_main_process:
-        for sample, caption in sample_captions(model, loader.source, 3):
-            log.info("  wrote: %s\n  truth: %s", caption, sample.texts[0])
+        for sample, caption in example_captions(model, loader.source, 3):
+            log.info("  wrote: %s\n  truth: %s", caption, sample.texts[0].text)
     return {"loss": mean_loss(LanguageModelling(model.network), loader, world)}
+
+
+def _write_report_and_card(folder: Path, model: Model, sources: Sources, facts: dict[str, str]) -> None:
+    heading = "Held-out pictures" if sources.val else "Training pictures"
+    write_unscored(folder, "Pretraining", facts, heading, example_captions(model, sources.val or sources.train, 12))
+    losses = [line["val_loss"] for line in read_history(folder) if line.get("val_loss") is not None]
+    write_card(folder, "Pretraining", sources.identity, {"val": {"loss": losses[-1]}} if losses else {})

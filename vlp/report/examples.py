@@ -2,23 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from PIL import Image
 
-from vlp.data.records import Box, Event
-
-
-class Outline(NamedTuple):
-    phrase: str
-    box: Box
-    time: float | None = None  # from 0 to 1, in a clip
-
-
-class Timeline(NamedTuple):
-    duration: float
-    found: Sequence[Event]
-    truth: Sequence[Event]
+from vlp.tasks.results import Outline, Timeline
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,8 @@
 """A head start for the new parts of a model, from a glance at the data.
 
-Without it a short run spends its first few hundred steps on two constants, and hardly looks at the picture.
+Without it, a short run would spend its first few hundred steps on learning two constants, and hardly look at the picture.
 """
 
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
@@ -12,45 +11,41 @@ import torch
 from torch import Tensor
 
 from vlp.data.loader import Loader
+from vlp.data.sample import first_samples
 from vlp.data.text.sequences import IGNORE_INDEX
-from vlp.data.sample import Sample
-from vlp.errors import BadSample
-from vlp.models.network import Network
 from vlp.distributed.world import World
+from vlp.errors import BadSample
+from vlp.models.config import ModelConfig
+from vlp.models.network import Network
 
-_PICTURES, _TEXTS = 32, 2000
-_UNSEEN_COUNT = 0.05
+SAMPLES_READ = 2000
+_PICTURES_READ = 32
+_UNSEEN_COUNT = 0.05  # A token that these samples lack counts as if it had come this often.
 
 
 @torch.no_grad()
-def calibrate(network: Network, loader: Loader, world: World) -> None:
-    """Take out the features' mean, and start a word head that was never trained from how common each word is."""
-    if not network.tower or network.spec.config.tower_pretrained:  # a new tower's mean moves as it learns
+def calibrate(network: Network, config: ModelConfig, loader: Loader, world: World) -> None:
+    """Subtract the mean of the visual features, and start an untrained LM head from how common each token is."""
+    if not network.vision_encoder or config.tower_pretrained:  # A new vision encoder's mean moves as it learns.
         network.projector.centre.copy_(world.run_on_main_process(lambda: _mean_feature(network, loader)))
-    if not network.head.bias.any():
-        network.head.bias.copy_(world.run_on_main_process(lambda: _log_counts(len(network.head.bias), loader)))
-
-
-def _first_samples(loader: Loader) -> Iterator[Sample]:
-    for place in range(min(_TEXTS, len(loader.source))):
-        with suppress(BadSample):  # training names and counts these
-            yield loader.source.read(0, place)
+    if not network.lm_head.bias.any():
+        network.lm_head.bias.copy_(world.run_on_main_process(lambda: _log_counts(network.vocabulary_size, loader)))
 
 
 def _mean_feature(network: Network, loader: Loader) -> Tensor:
     means = []
-    for sample in islice(_first_samples(loader), _PICTURES):
+    for sample in islice(first_samples(loader.source, SAMPLES_READ), _PICTURES_READ):
         with suppress(BadSample):
-            means.append(network.eval().see(loader.image_processor(sample.media)).features[0].float().mean(dim=0))
+            visual = network.eval().see(loader.image_processor(sample.media))
+            means.append(visual.features[0].float().mean(dim=0))
     return torch.stack(means).mean(dim=0) if means else network.projector.centre
 
 
-def _log_counts(vocabulary: int, loader: Loader) -> Tensor:
+def _log_counts(vocabulary_size: int, loader: Loader) -> Tensor:
     targets, random = [], np.random.default_rng(0)
-    for sample in _first_samples(loader):
+    for sample in first_samples(loader.source, SAMPLES_READ):
         with suppress(BadSample):
-            targets += [target for sentence in loader.writer(sample.texts, random) for target in sentence.targets]
-    counts = torch.tensor([target for target in targets if IGNORE_INDEX < target < vocabulary], dtype=torch.long).bincount(
-        minlength=vocabulary
-    )
+            for sequence in loader.text_processor(sample.texts, random):
+                targets += [target for target in sequence.targets if IGNORE_INDEX < target < vocabulary_size]
+    counts = torch.tensor(targets, dtype=torch.long).bincount(minlength=vocabulary_size)
     return (counts + _UNSEEN_COUNT).log()

@@ -6,10 +6,10 @@ from typing import Literal
 
 import torch
 
+from vlp.distributed.rendezvous import DEFAULT_TIMEOUT
 from vlp.extras import require
 from vlp.kernels.packed import HAS_BF16
 from vlp.settings import at_least, may_change_on_resume, within
-from vlp.distributed.rendezvous import DEFAULT_TIMEOUT
 
 
 @dataclass

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from vlp.distributed.world import World
 from vlp.errors import UserError, some
 from vlp.train.checkpoints import Progress
-from vlp.distributed.world import World
 
 log = logging.getLogger(__name__)
 

@@ -8,34 +8,33 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from vlp.data.batch import Batch
 from vlp.data.loader import Loader
 from vlp.data.sampler import Purpose, generator
+from vlp.distributed.hardware import why_compiling_fails
+from vlp.distributed.world import World
 from vlp.errors import UserError
-from vlp.models.flops import training_flops
+from vlp.kernels import checkpoint_activations, compile_blocks
 from vlp.objectives.objective import Objective
 from vlp.pretrained import Model
-from vlp.pretrained.store import WEIGHTS, model_files
+from vlp.pretrained.store import WEIGHTS, model_files, read_tensors
 from vlp.train.checkpoints import MOMENTS_FILE, Files, Progress, save_checkpoint, save_model
 from vlp.train.config import TrainConfig
 from vlp.train.engines.base import EngineType
 from vlp.train.guards import GradientWatch, check_bad_share
-from vlp.distributed.hardware import why_compiling_fails
 from vlp.train.logging import Metrics, MetricsLogger
 from vlp.train.meter import Meter
 from vlp.train.optimizer import learning_rate
-from vlp.train.run import Run
 from vlp.train.preemption import Stopped, StopRequest
-from vlp.distributed.world import World
+from vlp.train.run import Run
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Task:
+class TrainingJob:
     model: Model
     objective: Objective
     loader: Loader
@@ -43,29 +42,28 @@ class Task:
     best_by: str | None = None  # `model/` keeps the weights with the most of this figure, or else the last
 
 
-def fit(task: Task, config: TrainConfig, run: Run, engine_type: EngineType) -> Progress:
+def fit(job: TrainingJob, config: TrainConfig, run: Run, engine_type: EngineType) -> Progress:
     """Train from the run's checkpoint, whose weights the model already has, to the end; and write `model/`."""
-    return _Trainer(task, config, run, engine_type).train()
+    return _Trainer(job, config, run, engine_type).train()
 
 
 class _Trainer:
-    def __init__(self, task: Task, config: TrainConfig, run: Run, engine_type: EngineType) -> None:
-        self.task, self.config, self.run, self.world = task, config, run, run.world
-        self.total = config.total_steps(task.loader.schedule.steps_per_epoch)
+    def __init__(self, job: TrainingJob, config: TrainConfig, run: Run, engine_type: EngineType) -> None:
+        self.job, self.config, self.run, self.world = job, config, run, run.world
+        self.total = config.total_steps(job.loader.schedule.steps_per_epoch)
         self.progress = replace(run.checkpoint.progress) if run.checkpoint else Progress()
-        self.eval_every = config.eval_every or max(task.loader.schedule.steps_per_epoch, self.total // 50)
+        self.eval_every = config.eval_every or max(job.loader.schedule.steps_per_epoch, self.total // 50)
         self.saved = self.progress.step
         self.stop = StopRequest(self.world)
         if config.activation_checkpointing:
-            task.model.network.recompute_activations()
+            checkpoint_activations(job.model.network)
         if _should_compile(config.compile, self.world):
-            task.model.network.compile_blocks()
+            compile_blocks(job.model.network)
         updates = self.progress.step - self.progress.skipped_steps
-        self.engine = engine_type(task.objective.train(), config, self.world, updates)
+        self.engine = engine_type(job.objective.train(), config, self.world, updates)
         if run.checkpoint:
             log.info("Resuming after step %d, from %s", self.progress.step, run.checkpoint.folder)
-            with safe_open(run.checkpoint.folder / MOMENTS_FILE, "pt") as moments:
-                self.engine.load_moments(moments.get_tensor)
+            self.engine.load_moments(read_tensors(run.checkpoint.folder, MOMENTS_FILE))
         self.meter, self.watch = Meter(self.world.size), GradientWatch(self.world)
         self.next_save = time.monotonic() + 60
 
@@ -73,8 +71,12 @@ class _Trainer:
         first = self.progress.step
         with ExitStack() as held:
             held.enter_context(self.stop.listening())
-            journal = MetricsLogger(self.run.folder, first, self.total, self.config, held) if self.world.is_main_process else None
-            steps = held.enter_context(closing(self.task.loader.steps(first, self.total)))
+            journal = (
+                MetricsLogger(self.run.folder, first, self.total, self.config, held)
+                if self.world.is_main_process
+                else None
+            )
+            steps = held.enter_context(closing(self.job.loader.steps(first, self.total)))
             timed = self.meter.timed(steps)
             try:
                 for step in self.world.watchdog.watched(range(first + 1, self.total + 1)):
@@ -91,7 +93,7 @@ class _Trainer:
     def _advance(self, step: int, batches: list[Batch], tally: dict[str, float], journal: MetricsLogger | None) -> None:
         config, last = self.config, step == self.total
         sums, norm = self._step(step, batches, tally)
-        validates = self.task.validate and (last or step % self.eval_every == 0)
+        validates = self.job.validate and (last or step % self.eval_every == 0)
         logs = last or validates or step % config.log_every == 0
         saves = last or (step % config.save_every == 0 if config.save_every else tally["save"])
         if logs or saves or self.watch.due:
@@ -111,15 +113,15 @@ class _Trainer:
         for batch in batches:
             for fault in batch.faults:
                 log.warning("left out %s", fault)
-            tally.update({f"{name}_count": count for name, count in self.task.objective.counts(batch).items()})
+            tally.update({f"{name}_count": count for name, count in self.job.objective.counts(batch).items()})
             tally.update(pairs=batch.pairs, tokens=batch.tokens, unknown_tokens=batch.unknown_tokens)
             tally.update(truncated_tokens=batch.truncated_tokens)
             tally.update(good=len(batch.keys) - batch.keys.count(None), bad=len(batch.faults))
-            tally.update(flops=round(training_flops(self.task.model.network, batch)))
+            tally.update(flops=round(self.job.objective.flops(batch)))
         return {**tally, "wait": self.meter.last_wait, "save": time.monotonic() > self.next_save}
 
     def _step(self, step: int, batches: list[Batch], tally: dict[str, float]) -> tuple[dict[str, Tensor], Tensor]:
-        progress, loader = self.progress, self.task.loader
+        progress, loader = self.progress, self.job.loader
         progress.samples += int(tally["good"] + tally["bad"])
         progress.bad_samples += int(tally["bad"])
         check_bad_share(progress, len(loader.source), self.config.max_bad_share)
@@ -136,27 +138,27 @@ class _Trainer:
             **{name: total / max(1, tally[f"{name}_count"]) for name, total in totals.items()},
             "learning_rate": learning_rate(step, self.total, self.config),
             "grad_norm": norm.item(),
-            "epoch": step / self.task.loader.schedule.steps_per_epoch,
+            "epoch": step / self.job.loader.schedule.steps_per_epoch,
             "samples": self.progress.samples,
             "bad_samples": self.progress.bad_samples,
             **self.meter.read(),
         }
 
     def _validate(self) -> Metrics:
-        assert self.task.validate
+        assert self.job.validate
         with self.meter.paused("validating"):
-            self.task.objective.eval()
+            self.job.objective.eval()
             with torch.no_grad(), self.engine.precision():
-                figures = self.task.validate()
-            self.task.objective.train()
-            score = figures[self.task.best_by] if self.task.best_by else None
+                figures = self.job.validate()
+            self.job.objective.train()
+            score = figures[self.job.best_by] if self.job.best_by else None
             if score is not None and (self.progress.best_score is None or score >= self.progress.best_score):
                 self.progress.best_score, self.progress.best_step = score, self.progress.step
                 self._export()
         return {f"val_{name}": value for name, value in figures.items()}
 
     def _model_files(self) -> Files:
-        return {WEIGHTS: self.engine.weights(), **model_files(self.task.model)}
+        return {WEIGHTS: self.engine.weights(), **model_files(self.job.model)}
 
     def _export(self) -> None:
         files = self._model_files()

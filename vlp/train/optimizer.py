@@ -15,7 +15,7 @@ def adamw(network: nn.Module, config: TrainConfig) -> torch.optim.AdamW:
     groups = defaultdict(list)
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
-            share = config.tower_rate if name.startswith("tower.") else 1.0
+            share = config.tower_rate if name.startswith("vision_encoder.") else 1.0
             is_matrix = sum(size > 1 for size in parameter.shape) > 1 and not name.endswith("pos_embed")
             groups[share, config.weight_decay if is_matrix else 0.0].append(parameter)
     return torch.optim.AdamW(

@@ -9,8 +9,8 @@ from typing import NoReturn, TypeVar
 
 import psutil
 
-from vlp.system import STOP_FILE_VARIABLE
 from vlp.distributed.world import World
+from vlp.system import STOP_FILE_VARIABLE
 
 T = TypeVar("T")
 
@@ -61,7 +61,9 @@ class StopRequest:
 
     def exit(self, steps_taken: int) -> NoReturn:
         """The answer to a stop file goes into it, since launchers take any status but 0 for a failure."""
-        answered = self._world.run_on_main_process(lambda: (file := self._stop_file()) and file.write_text(str(steps_taken)))
+        answered = self._world.run_on_main_process(
+            lambda: (file := self._stop_file()) and file.write_text(str(steps_taken))
+        )
         raise SystemExit(0 if answered else STOPPED)
 
     def _note(self, *_: object) -> None:

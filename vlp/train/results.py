@@ -11,16 +11,16 @@ from typing import get_args
 from PIL import Image
 
 from vlp.data.media.sources import Media, pictures, present
+from vlp.data.media.tensors import even_times
 from vlp.data.records import Split
 from vlp.data.sample import Sample
 from vlp.data.splits import Splits
-from vlp.data.media.tensors import even_times
 from vlp.errors import BadSample
 from vlp.outputs import begins_with, claim, write_output
-from vlp.tasks.evaluation import ScoredPrediction, EvalResult
 from vlp.report import Example, write_report
 from vlp.report.page import page_with
 from vlp.system import write_atomically
+from vlp.tasks.results import EvalResult, ScoredPrediction
 from vlp.train.logging import read_history
 
 _EACH_GALLERY = 6
@@ -42,7 +42,9 @@ def claim_evaluation(folder: Path, splits: Iterable[Split]) -> None:
         claim(path, partial(_is_from_evaluation, folder))
 
 
-def write_evaluation(folder: Path, title: str, model: str, outcomes: Mapping[Split, EvalResult], splits: Splits) -> None:
+def write_evaluation(
+    folder: Path, title: str, model: str, outcomes: Mapping[Split, EvalResult], splits: Splits
+) -> None:
     """Write the results of `vlp evaluate`. Their receipt comes first, so that an interrupted command can run again."""
     claim_evaluation(folder, outcomes)
     existing = [path for path in _json_paths(folder, get_args(Split)) if path.is_file()]
@@ -86,7 +88,7 @@ def write_results(
         history=read_history(folder),
         scores=scores_of(outcomes),
         intervals={split: outcome.intervals for split, outcome in outcomes.items()},
-        galleries=_galleries(outcomes[shown].marked, splits[shown]),
+        galleries=_galleries(outcomes[shown].scored, splits[shown]),
         tables=outcomes[shown].tables,
     )
 
@@ -94,7 +96,10 @@ def write_results(
 def write_unscored(
     folder: Path, title: str, facts: Mapping[str, str], heading: str, captioned: list[tuple[Sample, str]]
 ) -> None:
-    examples = [Example(str(sample.key), _thumbnails(sample.media), text, sample.texts) for sample, text in captioned]
+    examples = [
+        Example(str(sample.key), _thumbnails(sample.media), text, [caption.text for caption in sample.texts])
+        for sample, text in captioned
+    ]
     history = read_history(folder)
     write_report(folder / _REPORT, title=title, facts=facts, history=history, galleries={heading: examples})
 

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import yaml
 
 from vlp.data.fingerprints import file_fingerprint, short_digest
-from vlp.data.shards.redact import redacted
 from vlp.data.rules import FIRST_RULES
+from vlp.data.shards.redact import redacted
+from vlp.distributed.world import World
 from vlp.errors import UserError
 from vlp.outputs import claim_folder
-from vlp.pretrained.store import locate
+from vlp.pretrained.loading import locate
 from vlp.settings import fixed_settings
 from vlp.system import locked, write_atomically
 from vlp.train.checkpoints import Checkpoint, list_checkpoints, newest_good_checkpoint
-from vlp.distributed.world import World
 
 log = logging.getLogger(__name__)
 

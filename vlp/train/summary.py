@@ -9,12 +9,14 @@ from vlp.data.records import Split
 from vlp.data.splits import Splits
 from vlp.metrics.comparison import FORMAT_VERSION, SUMMARY
 from vlp.pretrained import Model
-from vlp.tasks.evaluation import EvalResult
 from vlp.system import write_atomically
+from vlp.tasks.results import EvalResult
 from vlp.train.logging import read_history
 
 
-def write_summary(folder: Path, model: Model, metric: str, outcomes: Mapping[Split, EvalResult], splits: Splits) -> None:
+def write_summary(
+    folder: Path, model: Model, metric: str, outcomes: Mapping[Split, EvalResult], splits: Splits
+) -> None:
     history, parameters = read_history(folder), list(model.network.parameters())
     seconds = sum(line["seconds"] for line in history)
     summary = {
@@ -43,7 +45,7 @@ def _of_split(outcome: EvalResult, splits: Splits, split: Split) -> dict[str, ob
             ),
             one.score,
         )
-        for one in outcome.marked
+        for one in outcome.scored
         if one.score is not None
     )
     return {

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vlp.data.annotations.columns import CAPTION_COLUMNS, NO_STYLE, USUAL_COLUMNS, Columns, plain_name
 from vlp.data.annotations.documents import read_benchmark
-from vlp.data.annotations.fields import DISCARDING_FIELDS, as_id, is_true, with_style
+from vlp.data.annotations.fields import DISCARDING_FIELDS, as_id, is_true
 from vlp.data.annotations.folders import MVAD_FILE, read_folder, read_mvad
 from vlp.data.annotations.headerless import headerless_table, with_companion_files
 from vlp.data.annotations.source import (
@@ -22,8 +22,8 @@ from vlp.data.annotations.source import (
 )
 from vlp.data.annotations.table import Table, headed_table, json_table
 from vlp.data.files import coco_number
+from vlp.data.records import Captioned, CaptionRecord, Split
 from vlp.data.rules import CURRENT_RULES, FIRST_RULES
-from vlp.data.records import Captioned, Split, style_of
 from vlp.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -89,11 +89,11 @@ def _recognise(path: Path, columns: Columns, rules: int) -> Table | list[Caption
 def _from_table(table: Table, columns: Columns, rules: int) -> list[Captioned]:
     caption_columns, style_column = table.caption_columns(columns, rules), table.style_column(columns, rules)
     discarding = [column for name in DISCARDING_FIELDS for column in table.columns(plain_name(name))]
-    captions: dict[tuple[str, Split | None], list[str]] = defaultdict(list)
+    captions: dict[tuple[str, Split | None], list[CaptionRecord]] = defaultdict(list)
     blank, discarded = [], []
     with expecting("a table of files and captions", table.path):
         for row in table.rows(columns, rules):
-            texts = with_style(row.texts(caption_columns), None if style_column is None else row.cells[style_column])
+            texts = row.captions(caption_columns, None if style_column is None else row.cells[style_column])
             if not texts:
                 blank.append(row.place)
             elif rules != FIRST_RULES and any(is_true(row.cells[column]) for column in discarding):
@@ -118,8 +118,8 @@ def _with_coco_ids(samples: list[Captioned]) -> list[Captioned]:
 
 
 def _without_styles(sample: Captioned) -> Captioned:
-    if any(map(style_of, sample.captions)):
-        return replace(sample, captions=tuple(map(str, sample.captions)))
+    if any(caption.style for caption in sample.captions):
+        return replace(sample, captions=tuple(map(CaptionRecord, sample.texts)))
     return sample
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from vlp.data.annotations.fields import DISCARDING_FIELDS, as_file, as_id, as_split, as_texts, is_true, with_style
+from vlp.data.annotations.fields import DISCARDING_FIELDS, as_captions, as_file, as_id, as_split, is_true
 from vlp.data.annotations.source import expecting, report_skipped
+from vlp.data.records import Captioned, CaptionRecord
 from vlp.data.rules import FIRST_RULES
-from vlp.data.records import Captioned
 
 Record = dict[str, Any]
 
@@ -61,16 +61,16 @@ def _karpathy(path: Path, image: Record) -> Captioned:
     return Captioned(
         as_id(name if image.get("cocoid") is None else image["cocoid"]),
         file,
-        as_texts(image["sentences"]),
+        as_captions(image["sentences"]),
         as_split(image["split"], path),
     )
 
 
-def _captions_by(key: str, records: Iterable[Record], path: Path) -> dict[int | str, list[str]]:
-    captions: dict[int | str, list[str]] = defaultdict(list)
+def _captions_by(key: str, records: Iterable[Record], path: Path) -> dict[int | str, list[CaptionRecord]]:
+    captions: dict[int | str, list[CaptionRecord]] = defaultdict(list)
     blank = []
     for record in records:
-        texts = with_style(as_texts(record["caption"]), record.get("style"))
+        texts = as_captions(record["caption"], record.get("style"))
         captions[as_id(record[key])] += texts
         if not texts:
             blank.append(f"{key} {record[key]}")
@@ -78,7 +78,9 @@ def _captions_by(key: str, records: Iterable[Record], path: Path) -> dict[int | 
     return captions
 
 
-def _join(path: Path, listed: list[tuple[Any, Any, Any]], captions: dict[int | str, list[str]]) -> list[Captioned]:
+def _join(
+    path: Path, listed: list[tuple[Any, Any, Any]], captions: dict[int | str, list[CaptionRecord]]
+) -> list[Captioned]:
     """Give each listed (id, file, split) its captions. An id that is listed twice gets them once."""
     samples = [
         Captioned(as_id(id), as_file(file or id), tuple(captions.pop(as_id(id), ())), as_split(split, path))

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from xml.etree import ElementTree
 
-from vlp.data.rules import CURRENT_RULES, FIRST_RULES
 from vlp.data.records import Box, Grounded, Phrase
+from vlp.data.rules import CURRENT_RULES, FIRST_RULES
 from vlp.data.text.cleaning import split_lines
 from vlp.errors import UserError, some
 

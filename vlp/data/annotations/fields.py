@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from vlp.data.records import Split, in_style
+from vlp.data.records import CaptionRecord, Split
 from vlp.errors import UserError
 
 SPLITS: dict[str, Split] = {
@@ -60,20 +60,30 @@ def as_texts(value: Any) -> tuple[str, ...]:
     if isinstance(value, list):
         return tuple(chain.from_iterable(map(as_texts, value)))
     if isinstance(value, dict):
-        for key in ("raw", "caption", "answer", "text"):
-            if key in value:
-                return with_style(as_texts(value[key]), value.get("style", value.get("sentiment")))
-        raise TypeError(f"{value!r:.40} is no text")
+        return as_texts(_text_field(value))
     if isinstance(value, bool):
         return ("yes" if value else "no",)
     return () if value is None or value != value else (str(value),)  # pandas writes NaN for nothing
 
 
-def with_style(texts: tuple[str, ...], value: Any) -> tuple[str, ...]:
-    if value is None:
-        return texts
-    name = " ".join(str(value).lower().split())
-    return tuple(in_style(text, _STYLE_NAMES.get(name, name)) for text in texts)
+def as_captions(value: Any, style: Any = None) -> tuple[CaptionRecord, ...]:
+    """Return the captions in a field, in this `style`. A record's own style holds where that names none."""
+    name = None
+    if style is not None:
+        name = " ".join(str(style).lower().split())
+        name = _STYLE_NAMES.get(name, name) or None
+    if isinstance(value, list):
+        return tuple(caption for item in value for caption in as_captions(item, name))
+    if isinstance(value, dict):
+        return as_captions(_text_field(value), name or value.get("style", value.get("sentiment")))
+    return tuple([CaptionRecord(text, name) for text in as_texts(value)])
+
+
+def _text_field(record: dict[str, Any]) -> Any:
+    for key in ("raw", "caption", "answer", "text"):
+        if key in record:
+            return record[key]
+    raise TypeError(f"{record!r:.40} is no text")
 
 
 def unpack_list(cell: Any) -> Any:

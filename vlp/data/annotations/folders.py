@@ -9,7 +9,7 @@ from pathlib import Path
 from vlp.data.annotations.fields import SPLITS, as_file
 from vlp.data.annotations.source import files_named, read_lines, read_text, report_skipped
 from vlp.data.files import MEDIA_SUFFIXES, fold, stem_of, suffix_of, suffixes_under, walk
-from vlp.data.records import Captioned
+from vlp.data.records import Captioned, CaptionRecord
 from vlp.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,9 @@ def _mvad(split: str, pair: dict[str, Path]) -> Iterator[Captioned]:
         )
     for line, (clip, sentence) in enumerate(zip(map(as_file, clips), map(str.strip, sentences), strict=True), 1):
         if clip:
-            yield Captioned(stem_of(Path(clip).name), clip, (sentence,) if sentence else (), SPLITS[split])
+            yield Captioned(
+                stem_of(Path(clip).name), clip, (CaptionRecord(sentence),) if sentence else (), SPLITS[split]
+            )
         elif sentence:
             raise UserError(f"{pair['list']}, line {line}: no clip for that line of {pair['corpus']}; name one")
 
@@ -73,9 +75,9 @@ def _pair_up(media: list[str], texts: set[str]) -> dict[str, str | None]:
     return {file: sidecar(file) for file in media}
 
 
-def _captions_in(sidecar: Path) -> tuple[str, ...]:
+def _captions_in(sidecar: Path) -> tuple[CaptionRecord, ...]:
     try:
-        return tuple(read_lines(sidecar))
+        return tuple(map(CaptionRecord, read_lines(sidecar)))
     except UserError as error:  # one bad file of many
         log.warning("%s", error)
         return ()

@@ -18,8 +18,8 @@ from vlp.data.annotations.source import (
     without_garbage_collection,
 )
 from vlp.data.annotations.table import Row, Table, headed_table, json_table
-from vlp.data.rules import CURRENT_RULES
 from vlp.data.records import Question
+from vlp.data.rules import CURRENT_RULES
 from vlp.errors import UserError, some
 
 _QUESTION_COLUMNS = ("question", "questiontext", "query", "prompt", "text")

@@ -25,7 +25,7 @@ def read_ratings(path: Path, images: Mapping[str, Captioned]) -> list[Rated]:
         if row := _ROW.fullmatch(line.strip()):
             try:
                 ratings = list(map(float, re.findall(r"[\d.]+", row[4])))
-                rated.append(Rated(images[row[1]], images[row[2]].captions[int(row[3])], ratings))
+                rated.append(Rated(images[row[1]], images[row[2]].texts[int(row[3])], ratings))
             except LookupError:
                 raise UserError(f"{path}, line {number}: the references lack {row[1]} or {row[2]}#{row[3]}") from None
         elif re.search(r"#\d", line) or (rated and line.strip(" \t,;")):

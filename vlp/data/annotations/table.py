@@ -20,11 +20,11 @@ from vlp.data.annotations.columns import (
     usual_columns,
 )
 from vlp.data.annotations.delimited import DELIMITERS, split_rows
-from vlp.data.annotations.fields import as_file, as_split, as_texts, unpack_list
+from vlp.data.annotations.fields import as_captions, as_file, as_split, as_texts, unpack_list
 from vlp.data.annotations.source import report_skipped
 from vlp.data.files import MEDIA_SUFFIXES, stem_of, suffix_of
+from vlp.data.records import CaptionRecord, Split
 from vlp.data.rules import FIRST_RULES
-from vlp.data.records import Split
 from vlp.errors import UserError, some
 
 log = logging.getLogger(__name__)
@@ -45,6 +45,12 @@ class Row(NamedTuple):
         for column in columns:
             texts += as_texts(unpack_list(self.cells[column]))
         return texts
+
+    def captions(self, columns: Sequence[int], style: Any) -> tuple[CaptionRecord, ...]:
+        captions: tuple[CaptionRecord, ...] = ()
+        for column in columns:
+            captions += as_captions(unpack_list(self.cells[column]), style)
+        return captions
 
 
 @dataclass(frozen=True)

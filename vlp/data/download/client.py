@@ -8,7 +8,7 @@ from typing import Any
 
 import aiohttp
 
-from vlp import __version__
+from vlp.version import __version__
 
 SUCCESS = "success"
 PRIVATE, TIMED_OUT, UNREACHABLE, BROKEN = "private address", "timed out", "cannot connect", "broken transfer"

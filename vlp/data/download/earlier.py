@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from vlp.data.download.client import SUCCESS, may_work_later
-from vlp.data.shards.writer import ShardWriter, claim_count_files, stats_file
 from vlp.data.shards.tar import members
 from vlp.data.shards.unfinished import NUMBERED, refuse_unfinished
+from vlp.data.shards.writer import ShardWriter, claim_count_files, stats_file
 from vlp.errors import UserError
 from vlp.outputs import begins_with, claim
 

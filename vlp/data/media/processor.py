@@ -14,8 +14,8 @@ from torch.nn.functional import interpolate
 from vlp.data.media.features import WHERE_BOXES_GO, Features
 from vlp.data.media.images import refuse_a_strip
 from vlp.data.media.sources import Media, Present, pictures, present
-from vlp.data.records import Box
 from vlp.data.media.tensors import Inputs, Pixels, VisualFeatures, even_times, whole_boxes
+from vlp.data.records import Box
 from vlp.errors import BadSample
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,9 @@ class ImageProcessor:
     def frames_of(self, features: Features, at: Sequence[float] | np.ndarray) -> VisualFeatures:
         """The rows at these fractions, as a clip."""
         rows = self._checked(features)[(np.asarray(at) * len(features.values)).astype(int)]
-        return VisualFeatures(torch.from_numpy(rows)[None], whole_boxes(1, len(at)), torch.tensor([even_times(len(at))]))
+        return VisualFeatures(
+            torch.from_numpy(rows)[None], whole_boxes(1, len(at)), torch.tensor([even_times(len(at))])
+        )
 
     def blank(self) -> Inputs:
         """Stands in where there is no picture, or no readable sample."""

@@ -10,8 +10,8 @@ from typing import ClassVar
 
 from PIL import Image
 
-from vlp.data.media.features import Features, read_features
 from vlp.data.files import FEATURE_SUFFIXES, VIDEO_SUFFIXES
+from vlp.data.media.features import Features, read_features
 from vlp.data.media.images import ImageSource, image_size, open_image
 from vlp.data.media.tensors import Pixels, VisualFeatures
 from vlp.errors import BadSample
@@ -76,7 +76,9 @@ class Deferred:
     read: Callable[[], "Present"]
 
 
-Present = ImageSource | Clip | Features | Chunks | Pixels | VisualFeatures | None  # None is for text that has no picture
+Present = (
+    ImageSource | Clip | Features | Chunks | Pixels | VisualFeatures | None
+)  # None is for text that has no picture
 Media = Present | Deferred
 
 

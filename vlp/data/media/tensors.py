@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 class Pixels(NamedTuple):
     values: Tensor  # uint8 [batch, frames, height, width, 3]; normalised on the device
-    cells: Tensor | None = None  # [batch, kept]: the pooling cells to look at, where patches are dropped
+    kept_patches: Tensor | None = None  # [batch, kept], the pooled patches to look at where the others are dropped
 
 
 class VisualFeatures(NamedTuple):

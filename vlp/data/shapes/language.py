@@ -3,20 +3,9 @@
 import re
 from random import Random
 
-from vlp.data.shapes.scene import COLOURS, OUTLINES, RADII, Scene, Thing
+from vlp.data.shapes.scene import COLOURS, OUTLINES, Scene, Thing
 
 PLACES = (("top left", "top", "top right"), ("left", "middle", "right"), ("bottom left", "bottom", "bottom right"))
-NUMBERS = ("zero", "one", "two", "three")
-# The tiny model has a token for each.
-WORDS = (
-    *COLOURS,
-    *OUTLINES,
-    *RADII,
-    *NUMBERS,
-    *"top bottom left right middle above below a an and at in on of the there is are picture shape shapes".split(),  # noqa: SIM905
-    *"what where how many colour yes no moves moving slides up down to it with".split(),  # noqa: SIM905
-    *(f"{shape}{'es' if shape.endswith('s') else 's'}" for shape in OUTLINES),
-)
 _NAMED = re.compile(rf"\b({'|'.join(COLOURS)}) ({'|'.join(OUTLINES)})\b")
 
 

@@ -7,6 +7,7 @@ from random import Random
 from PIL import Image
 
 from vlp.data.media.sources import Clip, Media
+from vlp.data.records import CaptionRecord
 from vlp.data.shapes.scene import RADII, Scene, Thing, random_scene
 
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
@@ -43,10 +44,10 @@ def random_motion(random: Random) -> MovingScene:
     return MovingScene(replace(scene, things=(replace(thing, x=x, y=y),)), direction, distance)
 
 
-def captioned_clip(random: Random, key: str) -> tuple[Media, tuple[str, ...]]:
+def captioned_clip(random: Random, key: str) -> tuple[Media, tuple[CaptionRecord, ...]]:
     clip = random_motion(random)
     (thing,) = clip.scene.things
     return clip, tuple(
-        f"a {random.choice(('', f'{thing.size} '))}{thing.colour} {thing.shape} {verb} {clip.direction}"
+        CaptionRecord(f"a {random.choice(('', f'{thing.size} '))}{thing.colour} {thing.shape} {verb} {clip.direction}")
         for verb in ("moves", "slides", "is moving")
     )

@@ -6,18 +6,17 @@ from random import Random
 from typing import Any
 
 from vlp.data.media.sources import Media
-from vlp.data.records import Grounded, Phrase
+from vlp.data.records import CaptionRecord, Grounded, Phrase
+from vlp.data.sample import Sample
 from vlp.data.shapes.language import captions, named_things
 from vlp.data.shapes.scene import Scene, random_scene
-from vlp.data.sample import Sample
-from vlp.data.splits import Splits
 
 Maker = Callable[[Random, str], tuple[Media, tuple[Any, ...]]]
 
 
-def captioned_scene(random: Random, key: str) -> tuple[Media, tuple[str, ...]]:
+def captioned_scene(random: Random, key: str) -> tuple[Media, tuple[CaptionRecord, ...]]:
     scene = random_scene(random)
-    return scene.draw(), captions(scene, random, 3 if key.startswith("train") else 5)
+    return scene.draw(), tuple(map(CaptionRecord, captions(scene, random, 3 if key.startswith("train") else 5)))
 
 
 def grounded_scene(random: Random, key: str) -> tuple[Media, tuple[Grounded, ...]]:
@@ -26,7 +25,7 @@ def grounded_scene(random: Random, key: str) -> tuple[Media, tuple[Grounded, ...
     boxes = {thing.colour: (thing.box,) for thing in scene_of(key).things}
     return picture, tuple(
         Grounded(words, tuple(Phrase(at, at + 2, boxes[word]) for at, word in enumerate(words) if word in boxes))
-        for words in (tuple(text.split()) for text in texts)
+        for words in (tuple(caption.text.split()) for caption in texts)
     )
 
 
@@ -42,15 +41,6 @@ class Shapes(Sequence[Sample]):
     def __getitem__(self, number: Any) -> Any:
         key = f"{self.split}-{range(self.size)[number]}"
         return Sample(key, *self.make(Random(key), key))
-
-
-def shapes_splits(scenes: int, make: Maker) -> Splits:
-    held_out = min(200, max(8, scenes // 4))
-    return {
-        "train": Shapes("train", scenes, make),
-        "val": Shapes("val", held_out, make),
-        "test": Shapes("test", held_out, make),
-    }
 
 
 def scene_of(key: str) -> Scene:

@@ -14,9 +14,9 @@ from PIL import Image
 
 from vlp.data.media.images import image_size
 from vlp.data.media.sources import pictures
-from vlp.data.shards.remote import Remote
-from vlp.data.shards.reader import Location, Shard
 from vlp.data.shards.listing import published_counts
+from vlp.data.shards.reader import Location, Shard
+from vlp.data.shards.remote import Remote
 from vlp.data.shards.tar import members
 from vlp.data.text.cleaning import clean
 from vlp.errors import BadSample, UserError, some

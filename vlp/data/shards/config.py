@@ -8,20 +8,20 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from vlp.data import built_in
+from vlp.data.config import DataConfig
 from vlp.data.copies import copied_shards
 from vlp.data.fingerprints import local_shards_fingerprint, remote_shards_fingerprint, short_digest
 from vlp.data.mixture import Mixture
+from vlp.data.rules import FIRST_RULES
+from vlp.data.sample import FirstOf, ListSource, Source
+from vlp.data.shards.listing import Counted, list_shards
 from vlp.data.shards.redact import parts_of, redacted
 from vlp.data.shards.remote import DEFAULT_TIMEOUT, Remote
-from vlp.data.rules import FIRST_RULES
-from vlp.data.shapes.samples import Shapes
-from vlp.data.shards.listing import Counted, list_shards
 from vlp.data.shards.source import ShardSource
-from vlp.data.sample import FirstOf, ListSource, Source
-from vlp.errors import UserError, some
-from vlp.train.setup import DataConfig
-from vlp.settings import at_least, may_change_on_resume
 from vlp.distributed.world import World
+from vlp.errors import UserError, some
+from vlp.settings import at_least, may_change_on_resume
 
 log = logging.getLogger(__name__)
 
@@ -63,9 +63,9 @@ class ShardsConfig(DataConfig):
 
     def open(self, batch_size: int, seed: int, world: World) -> Sources:
         if not self.shards:
-            val = ListSource(Shapes("val", min(256, self.val_samples)))
+            splits = built_in.built_in_splits("captioned images", self.scenes, min(256, self.val_samples))
             return Sources(
-                ListSource(Shapes("train", self.scenes), seed), val, {"--data.shards": "the built-in shapes"}
+                ListSource(splits["train"], seed), ListSource(splits["val"]), {"--data.shards": built_in.NAME}
             )
         patterns = parts_of(self.shards) if self.weights else [self.shards]
         weights = self._weights(len(patterns))

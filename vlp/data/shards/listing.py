@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from braceexpand import braceexpand
 
 from vlp.data.files import walk
-from vlp.data.shards.redact import is_remote, parts_of, redacted
-from vlp.data.shards.remote import DEFAULT_TIMEOUT, Remote
 from vlp.data.rules import CURRENT_RULES
 from vlp.data.shards.reader import Location, Shard
+from vlp.data.shards.redact import is_remote, parts_of, redacted
+from vlp.data.shards.remote import DEFAULT_TIMEOUT, Remote
 from vlp.data.shards.unfinished import refuse_unfinished
 from vlp.errors import UserError, some
 from vlp.system import cache_folder, usable_cores, write_atomically

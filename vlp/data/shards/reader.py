@@ -8,12 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from vlp.data.shards.contents import CLIP, FEATURES, IMAGE, JSON, REPEAT, TEXT, Contents
 from vlp.data.media.features import read_features
 from vlp.data.media.sources import Deferred, Present, VideoFile
-from vlp.data.shards.remote import Remote
+from vlp.data.records import CaptionRecord
 from vlp.data.rules import CURRENT_RULES, FIRST_RULES
 from vlp.data.sample import Sample
+from vlp.data.shards.contents import CLIP, FEATURES, IMAGE, JSON, REPEAT, TEXT, Contents
+from vlp.data.shards.remote import Remote
 from vlp.data.shards.spool import SharedFile
 from vlp.data.text.cleaning import split_lines
 from vlp.errors import BadSample
@@ -60,7 +61,8 @@ class Shard:
             reason = self.damage[-1] if self.damage else f"it holds only {len(self):,} samples, fewer than its count"
             raise BadSample(f"{self.location}, sample {number + 1:,}: {reason}")
         try:
-            return Sample(self.name(number), Deferred(partial(self.media, number)), self.captions(number))
+            captions = tuple(map(CaptionRecord, self.captions(number)))
+            return Sample(self.name(number), Deferred(partial(self.media, number)), captions)
         except BadSample as fault:
             raise BadSample(f"{self.name(number)}: {fault}") from None
 

@@ -7,12 +7,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import lru_cache
 
-from vlp.data.sampler import BLOCK, LaneOrder, chunk_and_lanes
-from vlp.data.shards.remote import Remote
 from vlp.data.rules import CURRENT_RULES
-from vlp.data.shards.reader import Location, Shard
-from vlp.data.shards.listing import Counted
 from vlp.data.sample import Sample
+from vlp.data.sampler import BLOCK, LaneOrder, chunk_and_lanes
+from vlp.data.shards.listing import Counted
+from vlp.data.shards.reader import Location, Shard
+from vlp.data.shards.remote import Remote
 from vlp.errors import UserError, some
 from vlp.system import allow_many_open_files
 

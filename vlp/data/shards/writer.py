@@ -175,6 +175,6 @@ def _publish_all(writers: list[ShardWriter], output: Path) -> None:
 def _fill(writer: ShardWriter, keyed: Iterable[tuple[int, Encoded]]) -> None:
     for key, encoded in keyed:
         sample = encoded.sample
-        metadata = {"captions": sample.captions, "id": sample.id, "file": sample.file}
-        writer.add(key, encoded.jpeg, sample.captions[0], metadata)
+        metadata = {"captions": sample.texts, "id": sample.id, "file": sample.file}
+        writer.add(key, encoded.jpeg, sample.texts[0], metadata)
     writer.finish()

@@ -1,73 +1,28 @@
-"""Length limits that fit the training text, so that a model can write all that it was taught."""
+"""Measuring the training texts, so that a model may write all that it was taught."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from statistics import mode
+from typing import Any
 
-from vlp.data.records import Grounded, Question, VideoEvents
-from vlp.data.shapes.samples import Shapes
 from vlp.data.sample import Sample
 from vlp.data.text.tokenizer import Tokenizer
-from vlp.errors import UserError
-from vlp.pretrained import Model
-from vlp.generation import Decoding
 
-_SHAPES_MEASURED = 300  # each is drawn when it is read, and they are all alike
-_SHAPES_MARGIN = 8  # tokens, for the scenes that were not measured
+TextsOf = Callable[[Any], Iterable[str]]  # This gives the strings in one of a sample's captions, questions or events.
 
-
-@dataclass(frozen=True)
-class DecodingConfig(Decoding):
-    """How captions are written. A saved model keeps these as its defaults.
-
-    Args:
-        max_length: The most tokens. By default enough for the longest text that training keeps, and at least 30.
-    """
-
-    max_length: int | None = None  # type: ignore[assignment]
-
-    def fitted(self, longest: int, positions: int) -> Decoding:
-        """Return these settings with the user's `max_length`, or else with one that holds `longest` tokens."""
-        for name in ("min_length", "max_length"):
-            if (getattr(self, name) or 0) > positions:
-                raise UserError(f"--decoding.{name} must be at most {positions}, the positions that the stack has")
-        length = self.max_length or min(positions, max(longest, Decoding.max_length, self.min_length))
-        return Decoding(**vars(replace(self, max_length=length)))
+_GENERATED_MEASURED = 300  # Samples that are generated when they are read are slow to read, and all alike.
+_GENERATED_MARGIN = 8  # These tokens allow for the generated samples that were not measured.
 
 
-def fit_lengths(model: Model, decoding: DecodingConfig, train: Iterable[Sample]) -> None:
-    """Let the model write the longest caption, answer and phrase of `train`, each with its end token."""
-    margin = 0
-    if isinstance(train, Shapes):
-        train, margin = list(islice(train, _SHAPES_MEASURED)), _SHAPES_MARGIN
-    longest = {"caption": 0, "answer": 0, "phrase": 0}
-    for sample in train:
-        for kind, text in _written_texts(sample):
-            longest[kind] = _longer(longest[kind], text, model.tokenizer)
-    caption, answer = (min(longest[kind] + 1 + margin, model.max_tokens) for kind in ("caption", "answer"))
-    model.decoding = decoding.fitted(max(caption, answer), model.positions)
-    model.max_answer_length = max(answer, Model.max_answer_length)
-    model.max_phrase_length = max(min(longest["phrase"], model.positions // 2), Model.max_phrase_length)
+def all_texts(samples: Iterable[Sample], texts_of: TextsOf) -> Iterator[str]:
+    return (text for sample in samples for record in sample.texts for text in texts_of(record))
 
 
-def _written_texts(sample: Sample) -> Iterator[tuple[str, str]]:
-    """Yield the kind and the words of each text that the model learns to write from this sample."""
-    for text in sample.texts:
-        match text:
-            case str():
-                yield "caption", text
-            case Question():
-                yield "answer", mode(text.answers)
-            case VideoEvents():
-                yield from (("caption", event.sentence) for event in text.events)
-            case Grounded():
-                yield "caption", " ".join(text.words)
-                yield from (("phrase", " ".join(text.words[phrase.start : phrase.stop])) for phrase in text.phrases)
-
-
-def _longer(length: int, text: str, tokenizer: Tokenizer) -> int:
-    """Return the larger of `length` and the text's tokens. A text with fewer bytes than that need not be tokenised."""
-    if len(text.encode(errors="replace")) < length:
-        return length
-    return max(length, len(tokenizer.caption(text)))
+def longest_text(samples: Sequence[Sample], texts_of: TextsOf, tokenizer: Tokenizer) -> int:
+    """Return the number of tokens in the longest text. Of samples that are not in a list, it is an estimate."""
+    if not isinstance(samples, list):
+        return longest_text(list(islice(samples, _GENERATED_MEASURED)), texts_of, tokenizer) + _GENERATED_MARGIN
+    longest = 0
+    for text in all_texts(samples, texts_of):
+        if len(text.encode(errors="replace")) >= longest:  # A text with fewer bytes cannot have more tokens.
+            longest = max(longest, len(tokenizer.caption(text)))
+    return longest

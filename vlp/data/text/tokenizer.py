@@ -1,5 +1,6 @@
 """Text to tokens and back."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +12,14 @@ from vlp.data.text.cleaning import clean, rejoin
 from vlp.errors import UserError
 
 MAX_CHARACTERS = 100_000  # This fills any model's positions many times over, and spares tokenising a whole book.
+_MOST_WORDS = 4000  # A vocabulary that is made from the training texts has at most this many whole words.
 
 
 @dataclass(frozen=True)
 class SpecialTokens:
     start: int
     end: int
-    blank: int
+    mask: int
     unknown: int
 
 
@@ -37,13 +39,18 @@ class Tokenizer:
         return cls(tokenizer.backend_tokenizer.to_str(), SpecialTokens(*ids))
 
     @classmethod
-    def spelling(cls, words: Iterable[str]) -> "Tokenizer":
-        """A token for each of `words`. Any other text is spelt out in bytes, so nothing is unknown."""
+    def from_texts(cls, texts: Iterable[str]) -> "Tokenizer":
+        """Return a vocabulary with a token for each common word of `texts`. Any other text is spelt out in bytes."""
         names = ["[CLS]", "[SEP]", "[MASK]", "[UNK]"]
-        pieces = [*names, *sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"Ġ{word}" for word in sorted(set(words)))]
-        backend = tokenizers.Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], ignore_merges=True))
+        splitter = pre_tokenizers.ByteLevel(add_prefix_space=True)
+        cleaned = (clean(text[:MAX_CHARACTERS]).lower().encode(errors="replace").decode() for text in texts)
+        counts = Counter(word for text in cleaned for word, _ in splitter.pre_tokenize_str(text) if len(word) > 1)
+        words = sorted(word for word, count in counts.most_common(_MOST_WORDS) if count > 1)
+        pieces = [*names, *sorted(pre_tokenizers.ByteLevel.alphabet()), *words]
+        ids = {piece: number for number, piece in enumerate(pieces)}
+        backend = tokenizers.Tokenizer(models.BPE(ids, [], ignore_merges=True))
         backend.normalizer = normalizers.Lowercase()
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+        backend.pre_tokenizer = splitter
         backend.decoder = decoders.ByteLevel()
         backend.add_special_tokens(names)
         return cls(backend.to_str(), SpecialTokens(*range(4)))
@@ -76,5 +83,5 @@ class Tokenizer:
     def unwritable(self, vocabulary: int) -> list[int]:
         """The tokens that decoding must never emit, out of a model's `vocabulary`, which may have spare rows."""
         added = [token for token, entry in self._backend.get_added_tokens_decoder().items() if entry.special]
-        never = {*added, self.specials.start, self.specials.blank, self.specials.unknown, *range(len(self), vocabulary)}
+        never = {*added, self.specials.start, self.specials.mask, self.specials.unknown, *range(len(self), vocabulary)}
         return sorted(never - {self.specials.end})

@@ -1,15 +1,16 @@
-"""The published captioners. A module here that has a `Decoder` is one, and `--model.decoder` names it."""
+"""The published captioners, as baselines. A module here that has a `Decoder` is one, and `--model.decoder` names it.
 
-from importlib import import_module
-from importlib.util import find_spec
+`base.py` has what they all share, and `encoders.py` what they are shown of an image or a clip. A recurrent baseline
+extends `recurrent.py` and says only what one step does; `show_and_tell.py` is the shortest. The others extend
+`transformer.py`. Each decoder's docstring says where it departs from its paper.
+"""
 
 from vlp.errors import UserError
+from vlp.models.lookup import submodule
 from vlp.models.network import Network
 
 
 def decoder_named(name: str) -> type[Network]:
-    """A stored model gives this name, so it can reach nothing outside this package."""
-    module = f"{__name__}.{name}"
-    if not (name.isidentifier() and find_spec(module) and (found := getattr(import_module(module), "Decoder", None))):
+    if (module := submodule(__name__, name, having="Decoder")) is None:
         raise UserError(f"--model.decoder: there is no {name!r} in vlp/models/classic; choose one with --architecture")
-    return found
+    return module.Decoder

@@ -1,32 +1,40 @@
-"""What all the baselines have: word vectors, an encoder of the visual features, and the unified model's word head."""
+"""What all the baselines have: a token embedding, an encoder of the visual features, and the LM head."""
 
+import logging
 from abc import abstractmethod
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from vlp.data.batch import PackedText
 from vlp.data.media.tensors import VisualFeatures
-from vlp.models.captioner import Policy, State
+from vlp.models.captioner import DecodingState, Policy, Prompts
 from vlp.models.classic.encoders import Seen, encoder_for
 from vlp.models.classic.layers import normalised
-from vlp.models.config import ModelSpec
-from vlp.kernels.dropout import Dropout
-from vlp.models.network import Network
+from vlp.models.lm_head import LMHead
+from vlp.models.network import Network, Weights
+from vlp.models.spec import ModelSpec
+
+log = logging.getLogger(__name__)
 
 
 class Classic(Network):
-    """All depart from their papers alike: the tower is the preset's, words are word pieces whose vectors start from
-    BERT's, and the last layer is a transform and then those vectors again.
+    """The base class of the baselines.
+
+    All depart from their papers in the same ways. The vision encoder is the preset's. Tokens are word pieces, whose
+    embedding starts from BERT's. And the LM head is a transform followed by that embedding again.
     """
 
     def __init__(self, spec: ModelSpec, backbone: nn.Module | None) -> None:
         super().__init__(spec, backbone)
-        self.width = spec.stack.width
-        self.projector = encoder_for(spec, spec.visual_width)
-        self.words = nn.Embedding(spec.stack.vocabulary, self.width)
-        nn.init.normal_(self.words.weight, std=self.width**-0.5)
-        self.dropout = Dropout(spec.config.dropout)
+        self.width = spec.language_model.width
+        self.projector = encoder_for(spec, spec.feature_width)
+        self.token_embedding = nn.Embedding(spec.language_model.vocabulary_size, self.width)
+        nn.init.normal_(self.token_embedding.weight, std=self.width**-0.5)
+        self.dropout = nn.Dropout(0.0)
+        self.lm_head = LMHead(spec.language_model)
+        self.tie_weights()
         self.build()
 
     @abstractmethod
@@ -34,48 +42,75 @@ class Classic(Network):
         """Make the model's own layers."""
 
     @abstractmethod
-    def read(self, seen: Seen, text: PackedText) -> tuple[Tensor, Any]:
-        """The output at each packed token, [packed, width], and whatever `penalty` needs."""
+    def hidden_states(self, seen: Seen, text: PackedText) -> tuple[Tensor, Any]:
+        """Return the output at each packed token, [packed, width], and whatever `penalty` needs."""
 
     @abstractmethod
-    def read_next(self, state: Any, tokens: Tensor) -> Tensor:
-        """[images, beams] gives [images, beams, width]."""
+    def initial_state(self, seen: Seen, beams: int) -> DecodingState:
+        """Return the state of so many beams an image, before they have read any token."""
+
+    @abstractmethod
+    def next_hidden_states(self, state: Any, tokens: Tensor) -> Tensor:
+        """Read [images, beams] tokens, and return the output for each: [images, beams, width]."""
 
     def penalty(self, notes: Any, losses: Tensor, seen: Seen, text: PackedText) -> Tensor | float:
-        """What training adds to the sum of `losses`."""
+        """Return what training adds to the sum of `losses`."""
         return 0.0
 
-    def look(self, visual: VisualFeatures) -> Seen:
+    def encode(self, visual: VisualFeatures) -> Seen:
         return self.projector(visual)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.dropout(normalised(self.words(tokens)))
+        return self.dropout(normalised(self.token_embedding(tokens)))
 
-    def forward(self, visual: VisualFeatures, text: PackedText, smoothing: float = 0.0, policy: Policy | None = None) -> Tensor:
-        return self._losses(self.read(self.look(visual), text)[0], text, smoothing, policy)
+    def forward(
+        self, visual: VisualFeatures, text: PackedText, smoothing: float = 0.0, policy: Policy | None = None
+    ) -> Tensor:
+        hidden, _ = self.hidden_states(self.encode(visual), text)
+        return self._losses(hidden, text, smoothing, policy)
 
     def loss(self, visual: VisualFeatures, text: PackedText, smoothing: float = 0.0) -> Tensor:
-        hidden, notes = self.read(seen := self.look(visual), text)
+        seen = self.encode(visual)
+        hidden, notes = self.hidden_states(seen, text)
         losses = self._losses(hidden, text, smoothing)
-        return (losses * text.weights).sum() + (self.penalty(notes, losses, seen, text) if self.training else 0.0)
+        penalty = self.penalty(notes, losses, seen, text) if self.training else 0.0
+        return (losses * text.weights).sum() + penalty
 
-    def step(self, state: State, tokens: Tensor) -> Tensor:
-        return self.head.logits(self.read_next(state, tokens), self.words.weight)
+    def prefill(self, visual: VisualFeatures, prompts: Prompts, beams: int = 1) -> tuple[DecodingState, Tensor]:
+        """Read the prompts a token at a time. A baseline only captions, so they are all of one length."""
+        most = max(map(len, prompts))
+        longest_row = max(prompts, key=len)
+        tokens = torch.tensor([[*row, *longest_row[len(row) :]] for row in prompts], device=visual.features.device)
+        state = self.initial_state(self.encode(visual), most * beams)
+        for column in tokens.repeat_interleave(beams, dim=1).unbind(2):
+            hidden = self.next_hidden_states(state, column)
+        return state, self.lm_head(hidden[:, ::beams])
 
-    def start_from(self, bert: dict[str, Tensor]) -> None:
-        if (vectors := bert.get("stack.words.weight")) is not None and vectors.shape == self.words.weight.shape:
-            self.words.load_state_dict({"weight": vectors})
+    def decode_step(self, state: DecodingState, tokens: Tensor) -> Tensor:
+        return self.lm_head(self.next_hidden_states(state, tokens))
+
+    def start_from(self, pretrained: Weights) -> None:
+        vectors = pretrained.get("language_model.token_embedding.weight")
+        if vectors is not None and vectors.shape[1] == self.width:
+            self.token_embedding.load_state_dict({"weight": vectors})
+            log.info("A baseline takes only the token embedding of %s", self.spec.architecture.bert)
+        elif vectors is not None:
+            log.info("The token embedding is new, since %s has another width", self.spec.architecture.bert)
+
+    def tie_weights(self) -> None:
+        self.lm_head.weight = self.token_embedding.weight
 
     def pooled(self, visual: VisualFeatures) -> Tensor:
-        return self.look(visual).pooled
+        return self.encode(visual).pooled
 
-    def flops(self, images: int, parts: int, tokens: int, sentences: int) -> float:
-        """Roughly: an encoder's weights meet every part, and the decoder's every token."""
-        sizes = {name: sum(one.numel() for one in layer.parameters()) for name, layer in self.named_children()}
-        encoder = sizes["projector"] + sizes.get("encoder", 0)
-        unread = sum(sizes.get(name, 0) for name in ("tower", "words", "head", "topic_head"))
-        return 2 * (images * parts * encoder + tokens * (sum(sizes.values()) - encoder - unread))
+    def flops(self, images: int, visual_tokens: int, text_tokens: int, sequences: int) -> float:
+        """Estimate it from the weights: an encoder's meet every visual token, and the decoder's every text token."""
+        sizes = {name: sum(weight.numel() for weight in layer.parameters()) for name, layer in self.named_children()}
+        encoder = sizes.pop("projector") + sizes.pop("encoder", 0)
+        shared = ("vision_encoder", "token_embedding", "lm_head", "heads")
+        decoder = sum(size for name, size in sizes.items() if name not in shared)
+        return 2 * (images * visual_tokens * encoder + text_tokens * decoder)
 
     def _losses(self, hidden: Tensor, text: PackedText, smoothing: float, policy: Policy | None = None) -> Tensor:
-        asked = self.dropout(hidden.index_select(0, text.target_indices))
-        return self.head.losses(asked, self.words.weight, text.targets, smoothing, policy)
+        at_targets = self.dropout(hidden.index_select(0, text.target_indices))
+        return self.lm_head(at_targets, text.targets, smoothing, policy)

@@ -9,10 +9,9 @@ from torch.nn.functional import one_hot, pad
 
 from vlp.data.media.tensors import VisualFeatures, whole_boxes
 from vlp.models.classic.layers import Lstm, normalised
-from vlp.models.config import ModelSpec
-from vlp.kernels.dropout import Dropout
 from vlp.models.linear import Linear
-from vlp.models.projector import BOX_WAVES, box_waves, gist, mean_of
+from vlp.models.projector import BOX_ENCODING_WIDTH, dtype_of, encode_boxes, global_feature, masked_mean
+from vlp.models.spec import ModelSpec
 
 
 class Seen(NamedTuple):
@@ -30,20 +29,20 @@ class Parts(nn.Module):
     def __init__(self, spec: ModelSpec, columns: int) -> None:
         """It reads that many of the features' first `columns`."""
         super().__init__()
-        width, self.columns = spec.stack.width, columns
-        self.register_buffer("centre", torch.zeros(spec.visual_width))
+        width, self.columns = spec.language_model.width, columns
+        self.register_buffer("centre", torch.zeros(spec.feature_width))
         self.part = nn.Sequential(Linear(columns, width), nn.LayerNorm(width), nn.ReLU())
         self.whole = nn.Sequential(Linear(columns, width), nn.LayerNorm(width))
-        self.dropout = Dropout(spec.config.dropout)
+        self.dropout = nn.Dropout(0.0)
 
     def forward(self, visual: VisualFeatures) -> Seen:
         visual = self.centred(visual)
-        parts, pooled = self.part(visual.features), self.whole(self.dropout(gist(visual)))
+        parts, pooled = self.part(visual.features), self.whole(self.dropout(global_feature(visual)))
         return Seen(self.dropout(parts), visual.shown, visual.boxes, pooled)
 
     def centred(self, visual: VisualFeatures) -> VisualFeatures:
         features = visual.features[..., : self.columns] - self.centre[: self.columns]
-        return visual._replace(features=features.to(self.part[0].weight.dtype))  # type: ignore[arg-type]
+        return visual._replace(features=features.to(dtype_of(self)))
 
 
 class Frames(Parts):
@@ -54,17 +53,17 @@ class Frames(Parts):
 
     def __init__(self, spec: ModelSpec, columns: int) -> None:
         super().__init__(spec, columns)
-        self.place = Linear(BOX_WAVES, spec.stack.width)
+        self.place = Linear(BOX_ENCODING_WIDTH, spec.language_model.width)
 
     def forward(self, visual: VisualFeatures) -> Seen:
         visual = self.centred(visual)
         features, whole = visual.features, visual.whole[:, None]
         members = _members(visual)  # [clips, frames, parts]
-        cells = self.part(features) * self.place(box_waves(visual.boxes).to(features.dtype))
+        cells = self.part(features) * self.place(encode_boxes(visual.boxes).to(features.dtype))
         wholes = torch.where((members & whole).any(dim=2, keepdim=True), members & whole, members)
         frames = _means(cells, members) + self.whole(self.dropout(_means(features, wholes)))
         valid = members.any(dim=2)
-        return Seen(frames, valid, whole_boxes(*valid.shape).to(valid.device), mean_of(frames, valid))
+        return Seen(frames, valid, whole_boxes(*valid.shape).to(valid.device), masked_mean(frames, valid))
 
 
 class Chunks(Frames):
@@ -75,7 +74,7 @@ class Chunks(Frames):
 
     def __init__(self, spec: ModelSpec, columns: int) -> None:
         super().__init__(spec, columns)
-        width, self.size = spec.stack.width, max(2, math.ceil(math.sqrt(spec.config.frames)))
+        width, self.size = spec.language_model.width, max(2, math.ceil(math.sqrt(spec.architecture.frames)))
         self.within, self.across = Lstm(width, width), Lstm(width, width)
 
     def forward(self, visual: VisualFeatures) -> Seen:
@@ -83,7 +82,7 @@ class Chunks(Frames):
         clips, spare = len(frames), -frames.shape[1] % self.size
         frames, valid = pad(frames, (0, 0, 0, spare)).reshape(-1, self.size, frames.shape[2]), pad(valid, (0, spare))
         inside = valid.view(-1, self.size)
-        chunks = mean_of(self.within.run(frames, inside)[0], inside).unflatten(0, (clips, -1))
+        chunks = masked_mean(self.within.run(frames, inside)[0], inside).unflatten(0, (clips, -1))
         valid = inside.any(dim=1).view(clips, -1)
         # Normalised, or two LSTMs' small outputs would leave the decoder next to nothing at the start.
         chunks, (last, _) = self.across.run(normalised(chunks), valid)
@@ -92,7 +91,7 @@ class Chunks(Frames):
 
 
 def encoder_for(spec: ModelSpec, columns: int) -> Parts:
-    return {"parts": Parts, "frames": Frames, "chunks": Chunks}[spec.config.encoder](spec, columns)
+    return {"parts": Parts, "frames": Frames, "chunks": Chunks}[spec.architecture.encoder](spec, columns)
 
 
 def _members(visual: VisualFeatures) -> Tensor:

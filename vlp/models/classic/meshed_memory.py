@@ -4,12 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from vlp.models.attention import attend
 from vlp.models.classic import transformer
 from vlp.models.classic.encoders import Seen
 from vlp.models.classic.layers import in_heads
-from vlp.models.config import ModelSpec
 from vlp.models.linear import Linear
+from vlp.models.spec import ModelSpec
 
 SLOTS = 40
 
@@ -19,8 +18,8 @@ class MemoryLayer(transformer.EncoderLayer):
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
-        heads = spec.stack.heads
-        self.slots = nn.Parameter(0.3 * torch.randn(2, heads, SLOTS, spec.stack.width // heads))
+        heads = spec.language_model.heads
+        self.slots = nn.Parameter(0.3 * torch.randn(2, heads, SLOTS, spec.language_model.width // heads))
 
     def context(self, x: Tensor, seen: Seen) -> tuple[Tensor, ...]:
         *own, shown = super().context(x, seen)
@@ -36,15 +35,18 @@ class MeshedLayer(transformer.DecoderLayer):
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
-        width = spec.stack.width
-        self.gates = nn.ModuleList(Linear(2 * width, width) for _ in range(spec.config.depth))
+        width = spec.language_model.width
+        self.gates = nn.ModuleList(Linear(2 * width, width) for _ in range(spec.architecture.depth))
 
     def remember(self, encoded: list[Tensor]) -> transformer.Projected:
         return tuple(one for level in encoded for one in self.cross.project(level))
 
     def look(self, x: Tensor, memory: transformer.Projected, valid: Tensor) -> Tensor:
         query, mask = in_heads(self.cross.query(x), self.cross.heads), valid[:, None, None]
-        levels = (self.cross.out(attend(query, *pair, mask)) for pair in zip(memory[::2], memory[1::2], strict=True))
+        levels = (
+            self.cross.out(self.cross.attend(query, *pair, mask))
+            for pair in zip(memory[::2], memory[1::2], strict=True)
+        )
         gated = [gate(torch.cat([x, one], dim=2)).sigmoid() * one for gate, one in zip(self.gates, levels, strict=True)]
         return torch.stack(gated).sum(dim=0) * len(gated) ** -0.5
 

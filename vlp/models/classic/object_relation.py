@@ -7,8 +7,8 @@ from torch import Tensor
 
 from vlp.models.classic import transformer
 from vlp.models.classic.encoders import Seen
-from vlp.models.config import ModelSpec
 from vlp.models.linear import Linear
+from vlp.models.spec import ModelSpec
 
 _FREQUENCIES = 8
 
@@ -18,7 +18,7 @@ class GeometricLayer(transformer.EncoderLayer):
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
-        self.geometry = Linear(4 * 2 * _FREQUENCIES, spec.stack.heads)
+        self.geometry = Linear(4 * 2 * _FREQUENCIES, spec.language_model.heads)
 
     def context(self, x: Tensor, seen: Seen) -> tuple[Tensor, ...]:
         keys, values, shown = super().context(x, seen)
@@ -30,6 +30,7 @@ class Decoder(transformer.Decoder):
     """The boxes are those of stored regions, or else of the grid's cells."""
 
     encoder_layer = GeometricLayer
+    needs_boxes = True
 
 
 def _relations(boxes: Tensor) -> Tensor:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from vlp.data.batch import PackedText
-from vlp.data.media.tensors import VisualFeatures
-from vlp.models.captioner import State
+from vlp.models.captioner import DecodingState
 from vlp.models.classic.base import Classic
 from vlp.models.classic.encoders import Seen
 
@@ -43,15 +42,15 @@ class Recurrent(Classic):
     @abstractmethod
     def advance(self, word: Tensor, memory: Memory, carry: Carry) -> Step: ...
 
-    def start(self, visual: VisualFeatures, beams: int) -> State:
-        memory, carry = self.begin(self.look(visual))
+    def initial_state(self, seen: Seen, beams: int) -> DecodingState:
+        memory, carry = self.begin(seen)
         return _State(memory, tuple(one.expand(-1, beams, -1) for one in carry))
 
-    def read_next(self, state: _State, tokens: Tensor) -> Tensor:
+    def next_hidden_states(self, state: _State, tokens: Tensor) -> Tensor:
         output, state.carry, _ = self.advance(self.embed(tokens), state.memory, state.carry)
         return output
 
-    def read(self, seen: Seen, text: PackedText) -> tuple[Tensor, Tensor | None]:
+    def hidden_states(self, seen: Seen, text: PackedText) -> tuple[Tensor, Tensor | None]:
         """With the longest sentence first, those that are still going are the first few, so no padding is computed."""
         order, going = _by_step(text)
         images = text.image_of_tokens[order[: going[0]]]

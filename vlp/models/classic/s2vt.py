@@ -38,12 +38,12 @@ class Decoder(Recurrent):
 
     def build(self) -> None:
         flow = self.spec.flow_width
-        self.projector = encoder_for(self.spec, self.spec.visual_width - flow)
+        self.projector = encoder_for(self.spec, self.spec.feature_width - flow)
         self.encoder = encoder_for(self.spec, flow) if flow else None
         self.stacks: Any = nn.ModuleList(Stack(self.width) for _ in range(2 if flow else 1))
         self.shares = nn.Parameter(torch.zeros(len(self.stacks)))
 
-    def look(self, visual: VisualFeatures) -> Seen:
+    def encode(self, visual: VisualFeatures) -> Seen:
         """Each stream's frames lie side by side."""
         seen = self.projector(visual)
         if not self.encoder:

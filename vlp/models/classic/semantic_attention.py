@@ -25,13 +25,13 @@ class Decoder(Recurrent):
         self.input_share, self.output_share = (nn.Parameter(torch.full((self.width,), 0.5)) for _ in range(2))
 
     def bag_of_words(self, seen: Seen) -> Tensor:
-        return self.head.logits(self.predictor(seen.pooled), self.words.weight).float().log_softmax(dim=1)
+        return self.lm_head(self.predictor(seen.pooled)).float().log_softmax(dim=1)
 
     @torch.no_grad()
     def attributes(self, seen: Seen) -> Tensor:
         """[images, ATTRIBUTES] tokens"""
         log_probs = self.bag_of_words(seen)
-        gains = log_probs.exp() * (log_probs - self.head.bias.log_softmax(dim=0))
+        gains = log_probs.exp() * (log_probs - self.lm_head.bias.log_softmax(dim=0))
         return gains.nan_to_num(-1).topk(ATTRIBUTES).indices
 
     def begin(self, seen: Seen) -> tuple[Memory, Carry]:

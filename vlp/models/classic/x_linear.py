@@ -49,7 +49,7 @@ class Decoder(Recurrent):
     """The encoder has `--model.depth` blocks (the paper has 4). Keys and values are refined as one."""
 
     def build(self) -> None:
-        heads, depth = self.spec.stack.heads, self.spec.config.depth
+        heads, depth = self.spec.language_model.heads, self.spec.architecture.depth
         self.encoder = nn.ModuleList(_Refiner(self.width, heads) for _ in range(depth))
         self.image = Linear((depth + 1) * self.width, self.width)
         self.lstm, self.attention = Lstm(2 * self.width, self.width), XLinear(self.width, heads)

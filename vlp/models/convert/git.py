@@ -1,53 +1,48 @@
-"""Microsoft's GIT (Wang et al. 2022) is our model with a few parts at zero, so its checkpoints load."""
+"""Microsoft's GIT (Wang et al. 2022), which is our model with an untied head and a few weights at zero."""
 
 import json
 import re
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from timm.data import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from vlp.data.text.tokenizer import SpecialTokens, Tokenizer
 from vlp.errors import UserError
-from vlp.models.convert.bert import STACK_NAMES, Weights, load_tokenizer, renamed, stack_shape
-from vlp.models.config import ModelSpec, ModelConfig, TowerShape
-from vlp.models.projector import BOX_WAVES
+from vlp.models.config import Architecture
+from vlp.models.convert.bert import language_model_spec, transformer_names
+from vlp.models.convert.hub import quiet_transformers
+from vlp.models.convert.names import WeightNames
+from vlp.models.network import Weights
+from vlp.models.projector import BOX_ENCODING_WIDTH
+from vlp.models.spec import ModelSpec, VisionEncoderSpec
 
-# What a file may leave out. Asking `transformers` would take longer than all the rest of captioning an image.
-_SIZES: dict[str, Any] = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
-_VISION_DEFAULTS = _SIZES | {"num_hidden_layers": 12, "image_size": 224, "patch_size": 16}
-_VISION_DEFAULTS |= {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
-_DEFAULTS = _SIZES | {"num_hidden_layers": 6, "vocab_size": 30522, "max_position_embeddings": 1024}
-_DEFAULTS |= {"hidden_act": "gelu", "layer_norm_eps": 1e-12, "hidden_dropout_prob": 0.1}
-_DEFAULTS |= {"vision_config": None, "num_image_with_embedding": None}
-_TOWERS = {"quick_gelu": "vit_base_patch16_clip_quickgelu_224", "gelu": "vit_base_patch16_clip_224"}
-_BLOCK = {
-    "layer_norm1": "norm1",
-    "self_attn.qkv": "attn.qkv",
-    "self_attn.out_proj": "attn.proj",
-    "layer_norm2": "norm2",
-    "mlp": "mlp",
-}
-_VISION = {
-    r"embeddings\.class_embedding": "cls_token",
-    r"embeddings\.position_embedding\.weight": "pos_embed",
-    r"embeddings\.patch_embedding": "patch_embed.proj",
-    "pre_layrnorm": "norm_pre",
-    "post_layernorm": "norm",
-} | {rf"encoder\.layers\.(\d+)\.{theirs}": rf"blocks.\1.{ours}" for theirs, ours in _BLOCK.items()}
-_NAMES = {
-    **STACK_NAMES,
-    **{rf"image_encoder\.(?:vision_model\.)?{theirs}": f"tower.backbone.{ours}" for theirs, ours in _VISION.items()},
-    r"visual_projection\.visual_projection\.0": "projector.features",
-    r"visual_projection\.visual_projection\.1": "projector.norm",
-    r"output\.": "head.",
-}
-_TIME = re.compile(r"img_temp[oe]ral_embedding\.(\d+)")  # the published files have the misspelling
+MAX_LENGTH = 40  # This is how many tokens GIT's authors generate at most.
+
+_TIMM_NAMES = {"quick_gelu": "vit_base_patch16_clip_quickgelu_224", "gelu": "vit_base_patch16_clip_224"}
+_VIT, _CLIP = "vision_encoder.backbone", "git.image_encoder.vision_model"
+_VIT_BLOCK, _CLIP_LAYER = f"{_VIT}.blocks.#", f"{_CLIP}.encoder.layers.#"
+NAMES = WeightNames(
+    {
+        f"{_VIT}.cls_token": f"{_CLIP}.embeddings.class_embedding",
+        f"{_VIT}.pos_embed": f"{_CLIP}.embeddings.position_embedding.weight",
+        f"{_VIT}.patch_embed.proj": f"{_CLIP}.embeddings.patch_embedding",
+        f"{_VIT}.norm_pre": f"{_CLIP}.pre_layrnorm",
+        f"{_VIT_BLOCK}.norm1": f"{_CLIP_LAYER}.layer_norm1",
+        f"{_VIT_BLOCK}.attn.qkv": tuple(f"{_CLIP_LAYER}.self_attn.{name}_proj" for name in "qkv"),
+        f"{_VIT_BLOCK}.attn.proj": f"{_CLIP_LAYER}.self_attn.out_proj",
+        f"{_VIT_BLOCK}.norm2": f"{_CLIP_LAYER}.layer_norm2",
+        f"{_VIT_BLOCK}.mlp": f"{_CLIP_LAYER}.mlp",
+        f"{_VIT}.norm": f"{_CLIP}.post_layernorm",
+        "projector.features": "git.visual_projection.visual_projection.0",
+        "projector.norm": "git.visual_projection.visual_projection.1",
+        **transformer_names("git"),
+        "lm_head": "output",
+    }
+)
+_TIME_EMBEDDING = re.compile(r"git\.img_temp[oe]ral_embedding\.(\d+)")  # The published files have the misspelling.
 # Loading a published video checkpoint with transformers, and saving it again, leaves its time embedding uninitialised.
 _HOW_TO_CONVERT = (
     "convert the original pytorch_model.bin, keeping its weights' names, with `safetensors.torch.save_file("
@@ -57,20 +52,19 @@ _HOW_TO_CONVERT = (
 _PLAUSIBLE_WEIGHTS = (1e-20, 1e3)  # Pointers and counts that are read as floats lie outside these magnitudes.
 
 
-def git_blueprint(folder: Path) -> ModelSpec:
-    git = SimpleNamespace(**_DEFAULTS | json.loads((folder / "config.json").read_bytes()))
-    vision, pixels = SimpleNamespace(**_VISION_DEFAULTS | (git.vision_config or {})), _image_settings(folder)
-    if vision.hidden_act not in _TOWERS or vision.layer_norm_eps != 1e-5:
+def read_spec(folder: Path) -> ModelSpec:
+    git = quiet_transformers().AutoConfig.from_pretrained(folder)
+    vision = git.vision_config
+    if vision.hidden_act not in _TIMM_NAMES or vision.layer_norm_eps != 1e-5:
         raise UserError(f"{folder} has a vision tower that departs from CLIP's in its activation or its norms")
-    width, side = vision.hidden_size, vision.image_size // vision.patch_size
-    config = ModelConfig(
-        tower=_TOWERS[vision.hidden_act],
+    architecture = Architecture(
+        tower=_TIMM_NAMES[vision.hidden_act],
         tower_options={
             "patch_size": vision.patch_size,
-            "embed_dim": width,
+            "embed_dim": vision.hidden_size,
             "depth": vision.num_hidden_layers,
             "num_heads": vision.num_attention_heads,
-            "mlp_ratio": (vision.intermediate_size + 0.5) / width,  # timm multiplies and rounds down
+            "mlp_ratio": (vision.intermediate_size + 0.5) / vision.hidden_size,  # timm multiplies and rounds down.
         },
         image_size=vision.image_size,
         frames=git.num_image_with_embedding or 1,
@@ -78,36 +72,41 @@ def git_blueprint(folder: Path) -> ModelSpec:
         width=git.hidden_size,
         depth=git.num_hidden_layers,
         heads=git.num_attention_heads,
-        dropout=git.hidden_dropout_prob,
     )
-    parts = side * side + 1
-    flops = vision.num_hidden_layers * parts * 4 * width * (2 * width + vision.intermediate_size + parts)
-    mean, std = tuple(pixels.get("image_mean", OPENAI_CLIP_MEAN)), tuple(pixels.get("image_std", OPENAI_CLIP_STD))
-    spec = ModelSpec(
-        config, stack_shape(vars(git), str(folder)), TowerShape(width, side, 1, mean, std, flops), width
-    )
-    return replace(spec, git=True, resize_to=_shorter_side(pixels, vision.image_size, folder))
+    language_model = replace(language_model_spec(git, str(folder)), tied_head=False, head_transform=False)
+    return ModelSpec(architecture, language_model, _vision_encoder_spec(vision, folder), vision.hidden_size)
 
 
-def git_weights(folder: Path, spec: ModelSpec) -> Weights:
+def read_weights(folder: Path, spec: ModelSpec) -> Weights:
+    published = _published_weights(folder)
+    times = {int(found[1]): published.pop(key) for key in list(published) if (found := _TIME_EMBEDDING.fullmatch(key))}
+    weights = NAMES.to_ours(published)
+    if times:
+        weights["projector.times"] = torch.stack([times[frame].flatten() for frame in sorted(times)])
+        _check_time_embedding(weights, folder)
+    for name in weights.keys() & {f"{_VIT}.cls_token", f"{_VIT}.pos_embed"}:
+        weights[name] = weights[name].view(1, -1, spec.feature_width)
+    if "lm_head.weight" not in weights and json.loads((folder / "config.json").read_bytes()).get("tie_word_embeddings"):
+        weights["lm_head.weight"] = weights["language_model.token_embedding.weight"]
+    width = spec.language_model.width
+    return weights | {
+        "language_model.segment_embedding.weight": torch.zeros(2, width),
+        "projector.centre": torch.zeros(spec.feature_width),
+        "projector.summary.weight": torch.zeros(width, spec.feature_width),
+        "projector.boxes.weight": torch.zeros(width, BOX_ENCODING_WIDTH),
+    }
+
+
+def _published_weights(folder: Path) -> Weights:
     files = sorted(folder.glob("model*.safetensors"))
     if not files:
         raise UserError(f"{folder} has no model.safetensors, and vlp opens no pickles; {_HOW_TO_CONVERT}")
-    theirs = {key.removeprefix("git."): value.float() for file in files for key, value in load_file(file).items()}
-    times = {int(found[1]): theirs.pop(key) for key in list(theirs) if (found := _TIME.fullmatch(key))}
-    ours = renamed({key: value for key, value in theirs.items() if not key.endswith("position_ids")}, _NAMES)
-    if times:
-        ours["projector.times"] = torch.stack([times[frame].flatten() for frame in sorted(times)])
-        _check_time_embedding(ours, folder)
-    for key in ours.keys() & {"tower.backbone.cls_token", "tower.backbone.pos_embed"}:
-        ours[key] = ours[key].view(1, -1, spec.visual_width)
-    if "head.weight" not in ours and json.loads((folder / "config.json").read_bytes()).get("tie_word_embeddings"):
-        ours["head.weight"] = ours["stack.words.weight"].clone()
-    ours["stack.segments.weight"] = torch.zeros(2, spec.stack.width)
-    ours["projector.centre"] = torch.zeros(spec.visual_width)
-    ours["projector.summary"] = torch.zeros(spec.stack.width, spec.visual_width)
-    ours["projector.boxes.weight"] = torch.zeros(spec.stack.width, BOX_WAVES)
-    return ours
+    return {
+        re.sub(r"^git\.image_encoder\.(vision_model\.)?", f"{_CLIP}.", key): value.float()  # Versions differ in this.
+        for file in files
+        for key, value in load_file(file).items()
+        if not key.endswith("position_ids")
+    }
 
 
 def _check_time_embedding(weights: Weights, folder: Path) -> None:
@@ -119,16 +118,22 @@ def _check_time_embedding(weights: Weights, folder: Path) -> None:
         raise UserError(f"{folder} lost its time embedding when transformers saved it again; {_HOW_TO_CONVERT}")
 
 
-def git_tokenizer(folder: Path) -> Tokenizer:
-    with suppress(OSError, ValueError, KeyError, TypeError):  # `transformers` then converts it, or says what is wrong
-        serialized = (folder / "tokenizer.json").read_text(encoding="utf-8")
-        words = json.loads(serialized)["model"]["vocab"]
-        if len(words) > len(names := ("[CLS]", "[SEP]", "[MASK]", "[UNK]")) + 1:
-            return Tokenizer(serialized, SpecialTokens(*(words[name] for name in names)))
-    return load_tokenizer(str(folder))
+def _vision_encoder_spec(vision: Any, folder: Path) -> VisionEncoderSpec:
+    processor, width = _image_processor_settings(folder), vision.hidden_size
+    grid_size = vision.image_size // vision.patch_size
+    tokens = grid_size**2 + 1
+    return VisionEncoderSpec(
+        width=width,
+        grid_size=grid_size,
+        class_tokens=1,
+        mean=tuple(processor.get("image_mean", OPENAI_CLIP_MEAN)),
+        std=tuple(processor.get("image_std", OPENAI_CLIP_STD)),
+        flops=vision.num_hidden_layers * tokens * 4 * width * (2 * width + vision.intermediate_size + tokens),
+        resize_to=_shorter_side(processor, vision.image_size, folder),
+    )
 
 
-def _image_settings(folder: Path) -> dict[str, Any]:
+def _image_processor_settings(folder: Path) -> dict[str, Any]:
     for name in ("preprocessor_config.json", "processor_config.json"):
         if (folder / name).exists():
             settings = json.loads((folder / name).read_bytes())
@@ -136,9 +141,9 @@ def _image_settings(folder: Path) -> dict[str, Any]:
     raise UserError(f"{folder} has no preprocessor_config.json; save the processor beside the model")
 
 
-def _shorter_side(pixels: dict[str, Any], image_size: int, folder: Path) -> int | None:
-    """None where the checkpoint squeezes the whole picture into its square, as our own models do."""
-    size = pixels.get("size", image_size)
+def _shorter_side(processor: dict[str, Any], image_size: int, folder: Path) -> int | None:
+    """Return the shorter side before the centre crop, or None where the whole picture is squeezed into the square."""
+    size = processor.get("size", image_size)
     shorter = size if isinstance(size, int) else size.get("shortest_edge")
     if shorter is None and size.get("height") == size.get("width") == image_size:
         return None

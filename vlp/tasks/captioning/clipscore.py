@@ -10,8 +10,8 @@ from tqdm import tqdm
 from vlp.data.media.images import open_image, refuse_a_strip
 from vlp.errors import BadSample, UserError
 from vlp.extras import require
+from vlp.kernels import use_fast_kernels
 from vlp.metrics.captions import Id
-from vlp.models.linear import adopt_linears
 
 _PROMPT = "A photo depicts "
 _BATCH = 64
@@ -44,7 +44,7 @@ class _Clip:
             model, _, self._prepare = open_clip.create_model_and_transforms(name, "openai", device=self._device)
         except (RuntimeError, OSError) as error:
             raise UserError(f"cannot load CLIP from the Hugging Face hub: {error}") from None
-        adopt_linears(model)
+        use_fast_kernels(model)
         self._model, self._tokenize = model.eval(), open_clip.get_tokenizer(name)
 
     def images(self, files: list[Path]) -> dict[Path, Tensor]:

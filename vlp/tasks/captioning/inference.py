@@ -1,31 +1,32 @@
-"""Captions for a batch of images, steered or not."""
+"""Writing captions for a batch of images, steered or not."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from vlp.data.text.sequences import style_prompt
+from vlp.data.media.sources import Media
 from vlp.data.media.tensors import Inputs
-from vlp.errors import UserError
-from vlp.tasks.grounding.inference import Grounder, Region
-from vlp.generation import Constraints, Hypothesis
+from vlp.errors import BadSample, UserError
+from vlp.generation import Constraints, Decoding, Hypothesis
 from vlp.generation.diversity import most_different
 from vlp.settings import within
+from vlp.tasks.batching import in_batches
+from vlp.tasks.bundle import ModelBundle
+from vlp.tasks.captioning.head import learned_styles
+from vlp.tasks.captioning.samples import style_prompt
+from vlp.tasks.grounding.inference import Canvas, Grounder, Region
 
-if TYPE_CHECKING:
-    from vlp.pretrained.model import Model
-
-_SAMPLES_EACH = 4  # for each of several captions
+_CANDIDATES_EACH = 4  # For each of several captions, this many are drawn to choose from.
 
 
 class Caption(NamedTuple):
     text: str
-    confidence: float  # the geometric mean of its tokens' probabilities
-    regions: Sequence[Region] = ()  # where grounding was asked for
-    truncated: bool = False  # whether it ran into the length limit
+    confidence: float  # This is the geometric mean of its tokens' probabilities.
+    regions: Sequence[Region] = ()  # It has these where grounding was asked for.
+    truncated: bool = False  # It ran into the length limit.
 
     def as_record(self, grounded: bool = False) -> dict[str, Any]:
         record = {"caption": self.text, "confidence": round(self.confidence, 6), "truncated": self.truncated}
@@ -36,95 +37,125 @@ class Caption(NamedTuple):
 class Steering:
     """What one call asks of the captions, beyond the search settings."""
 
-    count: int = 1  # of different captions for each image
+    count: int = 1  # Each image gets this many different captions.
     style: str | None = None
     prefix: str = ""
     include: str | Sequence[str] = ()
     exclude: str | Sequence[str] = ()
     seed: int = 0
-    ground: bool = False  # give each phrase that names something a box
+    ground: bool = False  # Each phrase that names something gets a box.
 
     def __post_init__(self) -> None:
         within(1, 32, "", self, "count")
 
 
-class CaptionGenerator:
-    """Checks the options once. They are the fields of `Steering`, and those of `Decoding` in place of the model's."""
+def stream_captions(
+    model: ModelBundle, images: Iterable[Media], batch_size: int | None = None, **options: Any
+) -> Iterator[tuple[Media, list[Caption] | BadSample]]:
+    """Yield each image with its captions or its fault. `options` are fields of `Steering` and of `Decoding`."""
+    steering = Steering(**{field.name: options.pop(field.name) for field in fields(Steering) if field.name in options})
+    if _words(steering.include):  # With a mean over the length, a caption would ramble on to dilute an unlikely word.
+        options.setdefault("length_penalty", 0)
+    generator = CaptionGenerator(model, steering, replace(model.decoding, **options))
 
-    def __init__(self, model: "Model", **options: Any) -> None:
-        asked = {entry.name: options.pop(entry.name) for entry in fields(Steering) if entry.name in options}
-        self._model, self._steering = model, (steering := Steering(**asked))
-        include, exclude = _words(steering.include), _words(steering.exclude)
-        if include:  # with a mean over the length, a caption would ramble on to dilute an unlikely word
-            options.setdefault("length_penalty", 0)
-        self._decoding = replace(model.decoding, **options)
+    def caption_batch(inputs: Inputs, batch: list[Media]) -> list[list[Caption]]:
+        return [_with_boxes_in_pixels(*pair) for pair in zip(generator(inputs), batch, strict=True)]
+
+    batch_size = batch_size or max(1, model.batch_size // generator.memory_factor)
+    return in_batches(((image, image) for image in images), model.image_processor, caption_batch, batch_size)
+
+
+class CaptionGenerator:
+    """Checks the steering once, and then captions any number of batches."""
+
+    def __init__(self, model: ModelBundle, steering: Steering = Steering(), decoding: Decoding | None = None) -> None:
+        self._model, self._steering, self._decoding = model, steering, decoding or model.decoding
         self._prefix = " ".join(steering.prefix.split())
-        self._begun = model.tokenizer.encode_known(self._prefix) if self._prefix else []
-        self._prompt = style_prompt(model.tokenizer, _known_style(model, steering.style)) + self._begun
+        self._prefix_tokens = model.tokenizer.encode_known(self._prefix) if self._prefix else []
+        style_tokens = style_prompt(model.tokenizer, _known_style(model, steering.style))
+        self._prompt = style_tokens + self._prefix_tokens
         self._grounder = Grounder(model) if steering.ground else None
         self._constraints = None
-        if include or exclude:  # The search plans where the words go, so it must know how much room there is.
-            room = max(self._decoding.min_length, model.positions - len(self._prompt), 1)
+        include, exclude = _words(steering.include), _words(steering.exclude)
+        if include or exclude:
+            # The search plans where the words go, so it must know how much room there is.
+            room = max(self._decoding.min_length, model.max_positions - len(self._prompt), 1)
             self._decoding = replace(self._decoding, max_length=min(self._decoding.max_length, room))
-            self._constraints = Constraints(model.tokenizer, include, exclude, len(self._prompt) - len(self._begun))
+            self._constraints = Constraints(model.tokenizer, include, exclude, skip=len(style_tokens))
             self._constraints.check(self._prompt, self._decoding)
 
     @property
-    def breadth(self) -> int:
-        """About how many times the usual memory an image takes."""
+    def memory_factor(self) -> int:
+        """Return about how many times the usual memory an image takes."""
         return self._steering.count * (1 + len(_words(self._steering.include)))
 
     @torch.no_grad()
     def __call__(self, inputs: Inputs) -> list[list[Caption]]:
-        """Each image's captions, the best first. `inputs` is a batch that the viewer has prepared."""
-        model, decoding, count = self._model, self._decoding, self._steering.count
-        visual = model.see(inputs)
-        found: list[dict[str, Hypothesis]] = [{} for _ in inputs[0]]
-        searches = [(decoding, 1)]
-        if count > 1 and not decoding.sample:  # beams differ by a word or two, but there are always enough
-            searches.append((replace(decoding, beam_size=(_SAMPLES_EACH if self._constraints else 1) * count + 1), 1))
+        """Return each image's captions, with the best first. Boxes are in shares of the picture."""
+        visual, count = self._model.see(inputs), self._steering.count
+        candidates: list[dict[str, Hypothesis]] = [{} for _ in visual.features]
+        for decoding, groups in self._searches():
+            prompts = [[self._prompt] * groups] * len(candidates)
+            seeds = self._seeds(inputs) if decoding.sample else None
+            results = self._model.generate(visual, decoding, prompts, seeds, self._constraints)
+            for by_text, found in zip(candidates, results, strict=True):
+                for group in found:
+                    for hypothesis in group if count > 1 else group[:1]:
+                        by_text.setdefault(self._text(hypothesis), hypothesis)
+        if not all(candidates):
+            raise UserError("found no caption that meets the constraints; raise max_length or beam_size")
+        chosen = [most_different(by_text, count) for by_text in candidates]
+        regions = self._grounder.phrases(visual, chosen) if self._grounder else [[[] for _ in row] for row in chosen]
+        return [_captions(*image) for image in zip(candidates, chosen, regions, strict=True)]
+
+    def _searches(self) -> Iterator[tuple[Decoding, int]]:
+        """Yield the settings of each search that gives candidates, with its number of groups for each image."""
+        decoding, count = self._decoding, self._steering.count
+        yield decoding, 1
+        if count > 1 and not decoding.sample:  # Beams differ by only a word or two, but there are always enough.
+            yield replace(decoding, beam_size=(_CANDIDATES_EACH if self._constraints else 1) * count + 1), 1
         if count > 1 and not self._constraints:
             sampling = decoding if decoding.sample else replace(decoding, sample=True, top_k=20, top_p=0.8)
-            searches.append((sampling, _SAMPLES_EACH * count))
-        for settings, groups in searches:
-            # Seeded by its own content, an image gets the same samples wherever it stands.
-            seeds = (
-                [self._steering.seed % 2**31 << 32 | _checksum(one) for one in inputs[0]] if settings.sample else None
-            )
-            results = model.search(visual, settings, [[self._prompt] * groups] * len(found), seeds, self._constraints)
-            for own, result in zip(found, results, strict=True):
-                for hypothesis in (one for group in result for one in (group if count > 1 else group[:1])):
-                    own.setdefault(self._text(hypothesis), hypothesis)
-        if not all(found):
-            raise UserError("found no caption that meets the constraints; raise max_length or beam_size")
-        texts = [most_different(own, count) for own in found]
-        regions = self._grounder.phrases(visual, texts) if self._grounder else [[()] * len(own) for own in texts]
-        return [
-            [Caption(text, own[text].confidence, boxes, not own[text].ended) for text, boxes in zip(*pair, strict=True)]
-            for own, *pair in zip(found, texts, regions, strict=True)
-        ]
+            yield sampling, _CANDIDATES_EACH * count
+
+    def _seeds(self, inputs: Inputs) -> list[int]:
+        """Seed each image by its content, so that it gets the same samples wherever it stands in a batch."""
+        firsts = (
+            values[0].contiguous().view(torch.uint8).cpu().numpy() for values in inputs[0]
+        )  # These are not padding.
+        return [(self._steering.seed % 2**31) << 32 | zlib.crc32(first.data) for first in firsts]
 
     def _text(self, hypothesis: Hypothesis) -> str:
         decode = self._model.tokenizer.decode
-        text, begun = decode(self._begun + hypothesis.tokens), decode(self._begun)
-        if text.startswith(begun):  # the vocabulary may lack the prefix's capitals and accents
-            text = self._prefix + text.removeprefix(begun)
+        text, decoded_prefix = decode(self._prefix_tokens + hypothesis.tokens), decode(self._prefix_tokens)
+        if text.startswith(decoded_prefix):  # The vocabulary may lack the prefix's capitals and accents.
+            text = self._prefix + text.removeprefix(decoded_prefix)
         return self._constraints.as_typed(text) if self._constraints else text
 
 
-def _known_style(model: "Model", style: str | None) -> str | None:
-    if not style or (name := " ".join(style.lower().split())) == "plain":
+def _captions(by_text: dict[str, Hypothesis], texts: list[str], regions: Sequence[Sequence[Region]]) -> list[Caption]:
+    return [
+        Caption(text, by_text[text].confidence, its_regions or (), truncated=not by_text[text].ended)
+        for text, its_regions in zip(texts, regions, strict=True)
+    ]
+
+
+def _with_boxes_in_pixels(captions: list[Caption], image: Media) -> list[Caption]:
+    if not any(caption.regions for caption in captions):
+        return captions
+    canvas = Canvas.of(image)
+    return [caption._replace(regions=list(map(canvas.scaled, caption.regions))) for caption in captions]
+
+
+def _known_style(model: ModelBundle, style: str | None) -> str | None:
+    name = " ".join((style or "").lower().split())
+    if not style or name == "plain":
         return None
-    if name not in model.styles:
-        known = f"it knows {', '.join(model.styles)}" if model.styles else "finetune it on captions with a style column"
+    if name not in (styles := learned_styles(model.network)):
+        known = f"it knows {', '.join(styles)}" if styles else "finetune it on captions with a style column"
         raise UserError(f"this model has not learned the style {style!r}; {known}")
     return name
 
 
 def _words(words: str | Sequence[str]) -> list[str]:
     return [" ".join(word.split()) for word in ([words] if isinstance(words, str) else words) if word.strip()]
-
-
-def _checksum(values: torch.Tensor) -> int:
-    """Of the first frame or part, which is never padding."""
-    return zlib.crc32(values[0].contiguous().view(torch.uint8).cpu().numpy().data)

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from vlp.data.media.features import Features
-from vlp.data.media.sources import Chunks, Clip, Media, Segment, present
-from vlp.data.records import Box
 from vlp.data.media.processor import WHOLE, ImageProcessor
+from vlp.data.media.sources import Chunks, Clip, Media, Segment, present
 from vlp.data.media.tensors import Inputs, VisualFeatures, as_clips, as_frames
+from vlp.data.records import Box
 from vlp.errors import BadSample
 
 MAX_SECONDS = 48 * 3600
@@ -59,7 +59,7 @@ class VideoFrames:
         return [Segment(self.media, number * share, (number + 1) * share) for number in range(count)]
 
 
-def spread(first: int, last: int, count: int, random: np.random.Generator | None = None) -> tuple[int, ...]:
+def spread_frames(first: int, last: int, count: int, random: np.random.Generator | None = None) -> tuple[int, ...]:
     """`count` frames between two boundaries, one from each equal stretch: its middle, or any."""
     within = 0.5 if random is None else random.random(count)
     return tuple((first + (np.arange(count) + within) * (last - first) / count).astype(int).tolist())

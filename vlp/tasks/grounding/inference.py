@@ -1,42 +1,55 @@
-"""Boxes for phrases, and phrases for boxes."""
+"""Finding boxes for phrases, and phrases for boxes."""
 
 import re
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from vlp.tasks.grounding.samples import box_tokens
-from vlp.tasks.locations.tokens import BOX, TIMED_BOX
+import torch
+
 from vlp.data.media.sources import Clip, Media, by_suffix, present, size_of
+from vlp.data.media.tensors import Inputs, VisualFeatures
 from vlp.data.records import Box
 from vlp.data.text.sequences import longest_prompt
-from vlp.data.media.tensors import VisualFeatures
 from vlp.errors import UserError
+from vlp.generation.programs import run_programs
 from vlp.metrics.grounding import iou
-from vlp.generation.programs import follow
-from vlp.tasks.locations.decoding import Placed, Wanted
+from vlp.tasks.batching import in_batches, or_raise
+from vlp.tasks.bundle import ModelBundle
+from vlp.tasks.grounding.head import BoxHead
+from vlp.tasks.grounding.programs import BoxPrograms, PhraseSpan, PredictedBox
+from vlp.tasks.grounding.samples import box_tokens
 
-if TYPE_CHECKING:
-    from vlp.pretrained.model import Model
-
-_WORD = re.compile(r"\w+(?:-\w+)*|['’]\w+|[^\w\s]")  # as the data sets split their captions
-_SAME_REGION = 0.7  # the IoU from which a region repeats an earlier one
+_WORD = re.compile(r"\w+(?:-\w+)*|['’]\w+|[^\w\s]")  # This splits a caption as the data sets split theirs.
+_SAME_REGION = 0.7  # From this IoU on, a region repeats an earlier one.
 
 
 class Region(NamedTuple):
     phrase: str
-    box: Box  # left, top, right and bottom, in the pixels of the upright picture
+    box: Box  # These are left, top, right and bottom, in the pixels of the upright picture.
     confidence: float
-    time: float | None = None  # in a clip, the second at which the box is there
-    span: tuple[int, int] | None = None  # where the phrase stands in its sentence, in characters
+    time: float | None = None  # In a clip, this is the second at which the box is there.
+    span: tuple[int, int] | None = None  # These are the characters of its sentence that the phrase takes.
 
     def as_record(self) -> dict[str, Any]:
-        record = {"phrase": self.phrase, "box": [round(edge, 3) for edge in self.box]}
-        more = {"confidence": round(self.confidence, 6), "time": self.time and round(self.time, 3), "span": self.span}
-        return record | {name: value for name, value in more.items() if value is not None}
+        record = {
+            "phrase": self.phrase,
+            "box": [round(edge, 3) for edge in self.box],
+            "confidence": round(self.confidence, 6),
+            "time": self.time and round(self.time, 3),
+            "span": self.span,
+        }
+        return {name: value for name, value in record.items() if value is not None}
+
+
+class Query(NamedTuple):
+    """A sentence to ground, with the phrases to find in it. With None, the model chooses them."""
+
+    words: Sequence[str]
+    phrases: Sequence[PhraseSpan] | None = None
 
 
 class Canvas(NamedTuple):
-    """What the model's shares of a picture are shares of."""
+    """The size of a picture and the length of a clip. The model's boxes and times are shares of these."""
 
     width: int = 1
     height: int = 1
@@ -48,76 +61,115 @@ class Canvas(NamedTuple):
         return cls(*size_of(shown), shown.duration if isinstance(shown, Clip) else None)
 
     def scaled(self, region: Region) -> Region:
+        """Return a region in pixels and seconds."""
         left, top, right, bottom = region.box
+        box = (left * self.width, top * self.height, right * self.width, bottom * self.height)
         time = None if self.duration is None or region.time is None else region.time * self.duration
-        return region._replace(
-            box=(left * self.width, top * self.height, right * self.width, bottom * self.height), time=time
-        )
+        return region._replace(box=box, time=time)
 
-    def shares(self, box: Sequence[float]) -> Box:
+    def as_shares(self, box: Sequence[float]) -> Box:
+        """Return a box of pixels as shares of the picture, or refuse one that has no area inside it."""
         if len(box) == 4:
-            left, top, right, bottom = (
-                min(1, max(0, edge / side)) for edge, side in zip(box, self[:2] * 2, strict=True)
-            )
+            sides = (self.width, self.height) * 2
+            left, top, right, bottom = (min(1, max(0, edge / side)) for edge, side in zip(box, sides, strict=True))
             if left < right and top < bottom:
                 return left, top, right, bottom
         raise UserError(f"a box is left,top,right,bottom inside the picture's {self.width} × {self.height}, not {box}")
 
 
-def words_of(sentence: str) -> list[re.Match[str]]:
+def ground_sentence(model: ModelBundle, image: Media, sentence: str) -> list[Region]:
+    """Return a box, in pixels, for each phrase of `sentence` that names something to be seen."""
+    grounder, most = Grounder(model), longest_prompt(model.max_positions)
+    if sum(len(model.tokenizer.word(word[0])) for word in find_words(sentence)) > most:
+        raise UserError(f"a sentence to ground may have at most {most} tokens")
+    return _regions_of_one(model, image, lambda visual, canvas: grounder.phrases(visual, [[sentence]])[0][0])
+
+
+def find_regions(
+    model: ModelBundle, image: Media, boxes: Sequence[Sequence[float]] | None = None, time: float | None = None
+) -> list[Region]:
+    """Return the image's regions with a phrase each; or a phrase for each of `boxes`, at this second of a clip."""
+    grounder = Grounder(model)
+
+    def find(visual: VisualFeatures, canvas: Canvas) -> list[Region]:
+        if boxes is None:
+            return grounder.regions(visual)[0]
+        moment = 0.5 if time is None or not canvas.duration else min(1, max(0, time / canvas.duration))
+        return grounder.names(visual, [canvas.as_shares(box) for box in boxes], moment)
+
+    return _regions_of_one(model, image, find)
+
+
+def find_words(sentence: str) -> list[re.Match[str]]:
     return list(_WORD.finditer(sentence))
 
 
 class Grounder:
-    """Works on batches, and in shares of the picture and the clip."""
+    """Runs the box programs on batches. Its boxes and times are shares of the picture and of the clip."""
 
-    def __init__(self, model: "Model") -> None:
-        self._model, self._scripts = model, model.scripts([BOX, TIMED_BOX], "place boxes", "ground")
-
-    def check_length(self, sentence: str) -> None:
-        """Refuse a sentence that leaves the model no room for boxes."""
-        most = longest_prompt(self._scripts.positions)
-        if sum(map(len, self._tokens([word[0] for word in words_of(sentence)]))) > most:
-            raise UserError(f"a sentence to ground may have at most {most} tokens")
+    def __init__(self, model: ModelBundle) -> None:
+        head = BoxHead.of(model.network)
+        self._tokenizer, self._captioner = model.tokenizer, model.network.captioner()
+        self._programs = BoxPrograms(head.tokens, model.vocabulary, model.max_positions, head.max_phrase_length)
 
     def phrases(self, visual: VisualFeatures, sentences: Sequence[Sequence[str]]) -> list[list[list[Region]]]:
-        """For each image and each of its sentences, the phrases that the model can find."""
-        split = [[words_of(sentence) for sentence in own] for own in sentences]
-        found = self.place(visual, [[([word[0] for word in words], None) for words in own] for own in split])
+        """Return, for each sentence of each image, the phrases that the model finds in it."""
+        words = [[find_words(sentence) for sentence in row] for row in sentences]
+        found = self.locate(visual, [[Query([word[0] for word in sentence]) for sentence in row] for row in words])
         return [
-            [[_region(words, *pair) for pair in pairs] for words, pairs in zip(*image, strict=True)]
-            for image in zip(split, found, strict=True)
+            [_regions(sentence, boxes) for sentence, boxes in zip(row, found_row, strict=True)]
+            for row, found_row in zip(words, found, strict=True)
         ]
 
-    def place(
-        self, visual: VisualFeatures, sentences: Sequence[Sequence[tuple[Sequence[str], Sequence[Wanted] | None]]]
-    ) -> list[list[list[tuple[Wanted, Placed]]]]:
-        """The same for sentences as words, each with the phrases to find or None."""
-        scripts = [[self._scripts.phrases(self._tokens(words), wanted) for words, wanted in own] for own in sentences]
-        return follow(self._model.network, visual, scripts)
+    def locate(
+        self, visual: VisualFeatures, queries: Sequence[Sequence[Query]]
+    ) -> list[list[list[tuple[PhraseSpan, PredictedBox]]]]:
+        """Return, for each query of each image, its phrases with their boxes."""
+        programs = [
+            [self._programs.phrases(list(map(self._tokenizer.word, query.words)), query.phrases) for query in row]
+            for row in queries
+        ]
+        return run_programs(self._captioner, visual, programs)
 
     def regions(self, visual: VisualFeatures) -> list[list[Region]]:
-        scripts = [[self._scripts.regions()] for _ in visual.features]
-        return [self._distinct(found) for (found,) in follow(self._model.network, visual, scripts)]
+        """Return each image's regions, without those that repeat an earlier one."""
+        programs = [[self._programs.regions()] for _ in visual.features]
+        return [self._distinct(found) for (found,) in run_programs(self._captioner, visual, programs)]
 
     def names(self, visual: VisualFeatures, boxes: Sequence[Box], time: float | None) -> list[Region]:
-        """A phrase for each box of one image."""
-        scripts = [self._scripts.name(box_tokens(self._scripts.marks, box, time)) for box in boxes]
-        (named,) = follow(self._model.network, visual, [scripts])
-        decode = self._model.tokenizer.decode
-        return [Region(decode(tokens), box, sure, time) for box, (tokens, sure) in zip(boxes, named, strict=True)]
+        """Return a phrase for each box of one image."""
+        programs = [self._programs.name(box_tokens(self._programs.tokens, box, time)) for box in boxes]
+        (named,) = run_programs(self._captioner, visual, [programs])
+        return [
+            Region(self._tokenizer.decode(tokens), box, confidence, time)
+            for box, (tokens, confidence) in zip(boxes, named, strict=True)
+        ]
 
-    def _tokens(self, words: Sequence[str]) -> list[list[int]]:
-        return list(map(self._model.tokenizer.word, words))
-
-    def _distinct(self, found: list[tuple[list[int], Placed]]) -> list[Region]:
+    def _distinct(self, found: list[tuple[list[int], PredictedBox]]) -> list[Region]:
         kept: list[Region] = []
-        for tokens, (box, time, sure) in found:
+        for tokens, (box, time, confidence) in found:
             if all(iou(box, earlier.box) < _SAME_REGION for earlier in kept):
-                kept.append(Region(self._model.tokenizer.decode(tokens), box, sure, time))
+                kept.append(Region(self._tokenizer.decode(tokens), box, confidence, time))
         return kept
 
 
-def _region(words: list[re.Match[str]], phrase: Wanted, placed: Placed) -> Region:
-    start, stop = words[phrase.start].start(), words[phrase.stop - 1].end()
-    return Region(words[0].string[start:stop], placed.box, placed.confidence, placed.time, (start, stop))
+def _regions(words: list[re.Match[str]], found: list[tuple[PhraseSpan, PredictedBox]]) -> list[Region]:
+    regions = []
+    for phrase, (box, time, confidence) in found:
+        start, stop = words[phrase.start].start(), words[phrase.stop - 1].end()
+        regions.append(Region(words[0].string[start:stop], box, confidence, time, (start, stop)))
+    return regions
+
+
+@torch.no_grad()
+def _regions_of_one(
+    model: ModelBundle, image: Media, find: Callable[[VisualFeatures, Canvas], list[Region]]
+) -> list[Region]:
+    """Read one image, and return in pixels the regions that `find` gives."""
+
+    def work(inputs: Inputs, _: list[None]) -> list[list[Region]]:
+        canvas = Canvas.of(image)
+        return [[canvas.scaled(region) for region in find(model.see(inputs), canvas)]]
+
+    ((_, regions),) = in_batches([(image, None)], model.image_processor, work, batch_size=1)
+    return or_raise(regions)

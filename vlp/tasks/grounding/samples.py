@@ -1,95 +1,119 @@
-"""What is learned from phrases with boxes: where each phrase is, and what to call each box."""
+"""Turning captions whose phrases have boxes into sequences that teach where each phrase is and what each box is."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
 
-from vlp.tasks.locations.tokens import TIMED_BOX, TaskToken, LocationTokens
-from vlp.data.media.sources import Deferred, present
-from vlp.data.records import Box, Grounded, Phrase
-from vlp.data.text.sequences import TokenSequence, prompted_sequence, causal_sequence, truncated
-from vlp.data.sample import Sample
-from vlp.data.text.tokenizer import Tokenizer
 from vlp.data.media.processor import ImageProcessor, random_crop
+from vlp.data.media.sources import Deferred, present
 from vlp.data.media.tensors import Pixels, even_times
+from vlp.data.records import Box, Grounded, Phrase
+from vlp.data.sample import Sample
+from vlp.data.text.cleaning import clean
+from vlp.data.text.sequences import TokenSequence, causal_sequence, prompted_sequence, truncated
+from vlp.data.text.tokenizer import Tokenizer
 from vlp.errors import BadSample
+from vlp.tasks.locations.tokens import TIMED_BOX, LocationTokens, TaskToken
 
-_LEAST_IN_VIEW = 0.5  # of a box's area
+_LEAST_IN_VIEW = 0.5  # A box survives a crop if this share of its area does.
+
+
+def plain_text(caption: Grounded) -> str:
+    return clean(" ".join(caption.words))
+
+
+def grounded_texts(caption: Grounded) -> Iterator[str]:
+    """Yield the text that a model writes for a grounded caption."""
+    yield plain_text(caption)
+
+
+def phrase_texts(caption: Grounded) -> Iterator[str]:
+    return (" ".join(caption.words[phrase.start : phrase.stop]) for phrase in caption.phrases)
+
+
+def box_tokens(tokens: LocationTokens, box: Box, time: float | None) -> list[int]:
+    left, top, right, bottom = box
+    if tokens.axes == TIMED_BOX:
+        return tokens.encode([0.5 if time is None else time, left, right, top, bottom])
+    return tokens.encode([left, right, top, bottom])
 
 
 def randomly_cropped(sample: Sample, random: np.random.Generator, image_processor: ImageProcessor) -> Sample:
-    """The boxes move with the crop. A phrase that is mostly cut off loses its box."""
+    """Crop a sample, and move its boxes with the crop. A phrase that is mostly cut off loses its box."""
     crop = random_crop(random)
 
     def moved(caption: Grounded) -> Grounded:
-        phrases = ((phrase, _within(phrase.box, crop)) for phrase in caption.phrases)
-        return caption._replace(phrases=tuple(phrase._replace(boxes=(box,)) for phrase, box in phrases if box))
+        in_crop = ((phrase, _within(phrase.box, crop)) for phrase in caption.phrases)
+        return caption._replace(phrases=tuple(phrase._replace(boxes=(box,)) for phrase, box in in_crop if box))
 
-    def view() -> Pixels:
+    def pixels() -> Pixels:
         return image_processor.pixels(present(sample.media), even_times(image_processor.frames), crop)
 
-    return Sample(sample.key, Deferred(view), tuple(map(moved, sample.texts)))
+    return Sample(sample.key, Deferred(pixels), tuple(map(moved, sample.texts)))
 
 
 def _within(box: Box, crop: Box) -> Box | None:
-    corner, size = np.array(crop[:2]), np.subtract(crop[2:], crop[:2])
-    corners = (np.reshape(box, (2, 2)) - corner) / size
-    kept = corners.clip(0, 1)
-    in_view = np.diff(kept, axis=0).prod() >= _LEAST_IN_VIEW * np.diff(corners, axis=0).prod()
-    return tuple(kept.flatten().tolist()) if in_view else None
-
-
-def box_tokens(marks: LocationTokens, box: Box, time: float | None) -> list[int]:
-    left, top, right, bottom = box
-    return marks.encode([0.5 if time is None else time] * (marks.axes == TIMED_BOX) + [left, right, top, bottom])
+    """Return the box in shares of the crop, or None if too little of it is inside."""
+    origin, size = np.array(crop[:2]), np.subtract(crop[2:], crop[:2])
+    corners = (np.reshape(box, (2, 2)) - origin) / size
+    inside = corners.clip(0, 1)
+    in_view = np.diff(inside, axis=0).prod() >= _LEAST_IN_VIEW * np.diff(corners, axis=0).prod()
+    return tuple(inside.flatten().tolist()) if in_view else None
 
 
 @dataclass(frozen=True)
 class GroundingProcessor:
-    """A caption goes on with each of its phrases and that phrase's box. One more sentence has boxes first.
+    """Gives a sequence for each caption, and one more that lists the image's regions.
 
-    The caption itself stays plain, so it is searched and steered as usual, and every box knows the whole of it.
+        a dog runs [end] [PHRASES] a dog <box> [end]
+        [REGIONS] <box> a dog <box> a ball [end]
+
+    The caption itself stays plain. So it is searched and steered as usual, and every box follows the whole of it.
     """
 
     tokenizer: Tokenizer
-    marks: LocationTokens
-    max_tokens: int  # of a caption
-    positions: int  # of all that follows from it
+    tokens: LocationTokens
+    max_tokens: int  # This limits a caption.
+    max_positions: int  # This limits a caption with all that follows it.
     per_image: int
 
     def __call__(self, captions: Sequence[Grounded], random: np.random.Generator) -> list[TokenSequence]:
         if not (captions := [caption for caption in captions if caption.words]):
             raise BadSample("it has no caption")
         chosen = [captions[number] for number in random.permutation(len(captions))[: self.per_image]]
-        return [*map(self._grounded, chosen), *self._regions(captions, random)]
+        return [*map(self._with_boxes, chosen), *self._region_list(captions, random)]
 
-    def _grounded(self, caption: Grounded) -> TokenSequence:
-        specials, words = self.tokenizer.specials, self._words(caption.words)
-        plain = causal_sequence(specials.start, [*words, specials.end])
-        if not caption.phrases:  # nobody may have looked for its boxes
+    def _with_boxes(self, caption: Grounded) -> TokenSequence:
+        specials, tokens = self.tokenizer.specials, self._encode(caption.words)
+        plain = causal_sequence(specials.start, [*tokens, specials.end])
+        if not caption.phrases:  # Nobody may have looked for its boxes, so it must not teach that there are none.
             return truncated(plain, self.max_tokens)
-        pairs = (self._words(caption.words[one.start : one.stop]) + self._box(one) for one in caption.phrases)
-        rest = causal_sequence(self.marks.cue(TaskToken.PHRASES), [*chain.from_iterable(pairs), specials.end])
-        whole = TokenSequence(plain.tokens + rest.tokens, plain.targets + rest.targets)
-        return truncated(whole, self.positions if len(words) < self.max_tokens else self.max_tokens)
+        pairs = (
+            self._encode(caption.words[phrase.start : phrase.stop]) + self._box(phrase) for phrase in caption.phrases
+        )
+        boxes = causal_sequence(self.tokens.task(TaskToken.PHRASES), [*chain.from_iterable(pairs), specials.end])
+        whole = TokenSequence(plain.tokens + boxes.tokens, plain.targets + boxes.targets)
+        return truncated(whole, self.max_positions if len(tokens) < self.max_tokens else self.max_tokens)
 
-    def _regions(self, captions: Sequence[Grounded], random: np.random.Generator) -> list[TokenSequence]:
-        """In random order, so that any box may come first, as a user's does."""
-        names = defaultdict(list)
+    def _region_list(self, captions: Sequence[Grounded], random: np.random.Generator) -> list[TokenSequence]:
+        """List each box with one of its phrases. The order is random, so that any box may come first, as a user's does."""
+        phrases_of_box = defaultdict(list)
         for caption in captions:
             for phrase in caption.phrases:
-                names[tuple(self._box(phrase))].append(caption.words[phrase.start : phrase.stop])
-        regions = [[*box, *self._words(said[random.integers(len(said))])] for box, said in names.items()]
-        tokens = [token for number in random.permutation(len(regions)) for token in regions[number]]
+                phrases_of_box[tuple(self._box(phrase))].append(caption.words[phrase.start : phrase.stop])
+        regions = [
+            [*box, *self._encode(phrases[random.integers(len(phrases))])] for box, phrases in phrases_of_box.items()
+        ]
+        targets = [token for number in random.permutation(len(regions)) for token in regions[number]]
         specials = self.tokenizer.specials
-        sentence = prompted_sequence([specials.start, self.marks.cue(TaskToken.REGIONS)], [*tokens, specials.end])
-        return [truncated(sentence, self.positions)] if regions else []
+        sequence = prompted_sequence([specials.start, self.tokens.task(TaskToken.REGIONS)], [*targets, specials.end])
+        return [truncated(sequence, self.max_positions)] if regions else []
 
-    def _words(self, words: Sequence[str]) -> list[int]:
+    def _encode(self, words: Sequence[str]) -> list[int]:
         return self.tokenizer.caption(" ".join(words))
 
     def _box(self, phrase: Phrase) -> list[int]:
-        return box_tokens(self.marks, phrase.box, phrase.time)
+        return box_tokens(self.tokens, phrase.box, phrase.time)

@@ -1,41 +1,49 @@
-"""Tokens for times and places, which follow the words in a vocabulary (Pix2Seq, Chen et al. 2022; Vid2Seq, 2023)."""
+"""Tokens for times and places, which follow the text tokens in the vocabulary, as in Pix2Seq and Vid2Seq."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-SPAN, BOX, TIMED_BOX = "tt", "xxyy", "txxyy"  # start and end; left, right, top and bottom; a moment and then a box
+# These strings name the axis of each edge, in the order in which the edges are written.
+SPAN = "tt"  # A span is its start and its end.
+BOX = "xxyy"  # A box is its left, right, top and bottom edges.
+TIMED_BOX = "txxyy"  # A box in a clip begins with its moment.
 
 
 class TaskToken(IntEnum):
-    """Tokens that are only ever read. Each says what is to be written next."""
+    """Tokens that the model reads and never writes. Each says what is to be written next."""
 
-    EVENTS, GO_ON, PHRASES, REGIONS = range(4)
+    EVENTS = 0  # The spans of a window's events follow.
+    NEXT_SENTENCE = 1  # A paragraph's next sentence follows.
+    PHRASES = 2  # A caption's phrases follow, each with its box.
+    REGIONS = 3  # Boxes follow, each with its phrase.
 
 
 @dataclass(frozen=True)
 class LocationTokens:
-    """A span or a box is a token for each of its edges, in the order of `axes`. Each edge has tokens of its own."""
+    """The ids of the task tokens, and then those of each edge. Every edge has tokens of its own."""
 
-    first: int  # the first token that is no word
+    first: int  # This is the first id after the text tokens.
     axes: str
-    bins: int  # along an axis, so an edge has one more values than this
+    bins: int  # An axis is cut into this many stretches, so an edge has one more value than this.
 
     @property
-    def tokens(self) -> range:
-        return range(self.first, self.edge(len(self.axes)).start)
+    def vocabulary_size(self) -> int:
+        """Return the number of text tokens and of these together."""
+        return self.edge(len(self.axes)).start
 
-    def cue(self, cue: TaskToken) -> int:
-        return self.first + cue
+    def task(self, task: TaskToken) -> int:
+        return self.first + task
 
     def edge(self, number: int) -> range:
-        """Its tokens, from 0 to 1."""
+        """Return an edge's tokens, for the values from 0 to 1."""
         start = self.first + len(TaskToken) + number * (self.bins + 1)
         return range(start, start + self.bins + 1)
 
     def is_far(self, edge: int) -> bool:
-        """Whether it is an end, a right edge or a bottom one."""
+        """Say whether an edge is an end, a right edge or a bottom edge."""
         return edge > 0 and self.axes[edge - 1] == self.axes[edge]
 
-    def encode(self, shares: Sequence[float]) -> list[int]:
-        return [self.edge(number)[round(min(1, max(0, share)) * self.bins)] for number, share in enumerate(shares)]
+    def encode(self, values: Sequence[float]) -> list[int]:
+        """Return the token of each edge's value, from 0 to 1."""
+        return [self.edge(number)[round(min(1, max(0, value)) * self.bins)] for number, value in enumerate(values)]

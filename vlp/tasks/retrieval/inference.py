@@ -8,22 +8,22 @@ import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from vlp.data.batch import map_tensors, pack
-from vlp.data.files import FEATURE_SUFFIXES, MEDIA_SUFFIXES, walk
-from vlp.data.text.sequences import as_a_whole
+from vlp.data.batch import pack, to_device
+from vlp.data.files import MEDIA_SUFFIXES, walk
 from vlp.data.media.tensors import Inputs
+from vlp.data.text.sequences import TokenSequence, truncated, whole_sequence
 from vlp.errors import BadSample, UserError
-from vlp.tasks.batching import in_batches
+from vlp.models.unified import require_unified
 from vlp.system import cache_folder
-
-if TYPE_CHECKING:
-    from vlp.pretrained.model import Model
+from vlp.tasks.batching import in_batches
+from vlp.tasks.bundle import ModelBundle
+from vlp.tasks.retrieval.head import RetrievalHead, image_embeddings, text_embeddings
 
 log = logging.getLogger(__name__)
 
@@ -42,31 +42,33 @@ class Found(NamedTuple):
 
 
 @torch.no_grad()
-def embed_images(model: "Model", inputs: Inputs) -> np.ndarray:
-    _require_embedder(model)
-    return model.unified.embed_images(model.see(inputs)).cpu().numpy()
+def embed_images(model: ModelBundle, inputs: Inputs) -> np.ndarray:
+    return image_embeddings(require_unified(model.network), model.see(inputs)).cpu().numpy()
 
 
 @torch.no_grad()
-def embed_texts(model: "Model", texts: Sequence[str]) -> np.ndarray:
-    _require_embedder(model)
-    embedded, most = [], model.max_tokens
+def embed_texts(model: ModelBundle, texts: Sequence[str]) -> np.ndarray:
+    embedded = []
     for first in range(0, len(texts), _TEXTS_AT_ONCE):
-        rows = [[as_a_whole(model.tokenizer, text, most)] for text in texts[first : first + _TEXTS_AT_ONCE]]
-        text = map_tensors(lambda tensor: tensor.to(model.device), pack(rows))
-        embedded.append(model.unified.embed_texts(text)[: len(rows)])
+        rows = [[_text_sequence(model, text)] for text in texts[first : first + _TEXTS_AT_ONCE]]
+        text = to_device(pack(rows), model.device)
+        embedded.append(text_embeddings(require_unified(model.network), text)[: len(rows)])
     return torch.cat(embedded).cpu().numpy()
 
 
-def search_folder(model: "Model", query: str, folder: Path, count: int, batch_size: int | None = None) -> Found:
+def search_folder(model: ModelBundle, query: str, folder: Path, count: int, batch_size: int | None = None) -> Found:
     if not query.strip():
         raise UserError("the query is empty; say what to look for")
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder")
     (wanted,) = embed_texts(model, [query])
-    if cut := as_a_whole(model.tokenizer, query, model.max_tokens).truncated_tokens:
-        log.warning("the query's last %d tokens were cut off, since this model reads %d", cut, model.max_tokens)
-    files = walk([folder], MEDIA_SUFFIXES if model.network.tower else FEATURE_SUFFIXES)
+    if cut := _text_sequence(model, query).truncated_tokens:
+        log.warning(
+            "the query's last %d tokens were cut off, since this model reads %d",
+            cut,
+            RetrievalHead.of(model.network).max_tokens,
+        )
+    files = walk([folder], model.readable_suffixes(MEDIA_SUFFIXES))
     path = cache_folder() / "search" / f"{_digest(model, folder)}.sqlite"
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -98,11 +100,13 @@ class _Index:
             self._database.executemany("DELETE FROM files WHERE name = ?", ((name,) for name in stale))
         return new
 
-    def add(self, model: "Model", new: list[tuple[Path, str]], batch_size: int) -> list[BadSample]:
+    def add(self, model: ModelBundle, new: list[tuple[Path, str]], batch_size: int) -> list[BadSample]:
         if new:
             log.info("Embedding %s new files", f"{len(new):,}")
         jobs, unreadable = ((file, (self._name(file), version)) for file, version in new), []
-        results = in_batches(jobs, model.image_processor, lambda inputs, _: list(embed_images(model, inputs)), batch_size)
+        results = in_batches(
+            jobs, model.image_processor, lambda inputs, _: list(embed_images(model, inputs)), batch_size
+        )
         for done, (known_as, result) in enumerate(tqdm(results, total=len(new), disable=None, delay=3, leave=False), 1):
             if isinstance(result, BadSample):
                 unreadable.append(result)
@@ -128,15 +132,14 @@ def _version(file: Path) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def _digest(model: "Model", folder: Path) -> str:
-    """The embedder changes at every step of training, so its weights stand for the whole model's."""
-    assert model.unified.embedder
+def _digest(model: ModelBundle, folder: Path) -> str:
+    """Name a folder's index. The retrieval head changes at every step of training, so it stands for all the weights."""
     digest = hashlib.sha256(ascii((FORMAT_VERSION, folder.resolve(), model.network.spec)).encode())
-    for weight in model.unified.embedder.parameters():
+    for weight in RetrievalHead.of(model.network).parameters():
         digest.update(weight.detach().cpu().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:32]
 
 
-def _require_embedder(model: "Model") -> None:
-    if not model.network.spec.embeds:
-        raise UserError("this model has no joint embedding to search with; train it with --contrastive 1")
+def _text_sequence(model: ModelBundle, text: str) -> TokenSequence:
+    sequence = whole_sequence([model.tokenizer.specials.start, *model.tokenizer.caption(text)])
+    return truncated(sequence, RetrievalHead.of(model.network).max_tokens)

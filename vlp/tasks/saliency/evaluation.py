@@ -8,7 +8,7 @@ import torch
 from vlp.data.records import Box, Grounded
 from vlp.data.sample import Sample
 from vlp.errors import UserError
-from vlp.pretrained import Model
+from vlp.tasks.bundle import ModelBundle
 from vlp.tasks.saliency.inference import Method, Scene, peak_of
 from vlp.tasks.saliency.probes import SIDE
 
@@ -16,7 +16,7 @@ _PLACES = (np.arange(SIDE) + 0.5) / SIDE
 _CENTRE = np.exp(-((_PLACES[:, None] - 0.5) ** 2 + (_PLACES - 0.5) ** 2) / (2 * 0.25**2))
 
 
-def score_pointing(model: Model, samples: Iterable[Sample], method: Method | None = None) -> dict[str, float]:
+def score_pointing(model: ModelBundle, samples: Iterable[Sample], method: Method | None = None) -> dict[str, float]:
     """× 100, over the phrases that have boxes, each sample's texts being `Grounded`.
 
     The baseline points at the centre, and its map is a bell a quarter of the picture wide.
@@ -32,7 +32,9 @@ def score_pointing(model: Model, samples: Iterable[Sample], method: Method | Non
     return dict(zip(names, (100 * np.array(rows).mean(axis=0)).tolist(), strict=True)) | {"phrases": len(rows)}
 
 
-def _phrase_maps(model: Model, sample: Sample, method: Method | None) -> Iterator[tuple[np.ndarray, Sequence[Box]]]:
+def _phrase_maps(
+    model: ModelBundle, sample: Sample, method: Method | None
+) -> Iterator[tuple[np.ndarray, Sequence[Box]]]:
     captions: list[Grounded] = [caption for caption in sample.texts if caption.phrases]
     if captions:
         scene = Scene(model, sample.media, method)

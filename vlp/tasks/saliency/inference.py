@@ -2,23 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os import PathLike
-from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from vlp.data.batch import map_tensors
+from vlp.data.batch import map_tensors, to_device
 from vlp.data.media.sources import Media, by_suffix, pictures, present
-from vlp.data.text.cleaning import clean
 from vlp.data.media.tensors import Pixels, VisualFeatures, even_times, whole_boxes
+from vlp.data.text.cleaning import clean
 from vlp.errors import BadSample, UserError
+from vlp.tasks.batching import naming
+from vlp.tasks.bundle import ModelBundle
+from vlp.tasks.saliency.close_ups import close_ups, has_close_ups
 from vlp.tasks.saliency.probes import SIDE, heat, one_by_one, word_losses
-
-if TYPE_CHECKING:
-    from vlp.pretrained.model import Model
 
 Method = Literal["focused", "parts"]
 FRAMES = 12
@@ -73,7 +72,7 @@ def peak_of(heat_map: np.ndarray) -> tuple[float, float]:
     return (column + 0.5) / SIDE, (row + 0.5) / SIDE
 
 
-def explain(model: "Model", media: Media, text: str, method: Method | None = None) -> Explanation:
+def explain(model: ModelBundle, media: Media, text: str, method: Method | None = None) -> Explanation:
     if not (words := [word for word in clean(text).split() if model.tokenizer.encode(word)]):
         raise UserError("there are no words to explain; give a sentence")
     scene = Scene(model, media, method)
@@ -92,17 +91,19 @@ class Scene:
     """
 
     @torch.no_grad()
-    def __init__(self, model: "Model", media: Media, method: Method | None = None) -> None:
+    def __init__(self, model: ModelBundle, media: Media, method: Method | None = None) -> None:
         if method not in (None, *get_args(Method)):
             raise UserError(f"the method must be {' or '.join(get_args(Method))}, not {method!r}")
         self._model = model
         self._attention: Tensor | None = None
         try:
             shown = present(by_suffix(media))
-            self.pictures = pictures(shown, even_times(FRAMES), None if model.image_processor.resize_to else _SHOWN_SIDE)
+            self.pictures = pictures(
+                shown, even_times(FRAMES), None if model.image_processor.resize_to else _SHOWN_SIDE
+            )
             views = list(map(model.image_processor, self.pictures)) or [model.image_processor(shown)]
         except BadSample as fault:
-            raise BadSample(f"{media}: {fault}" if isinstance(media, str | PathLike) else str(fault)) from None
+            raise naming(media, fault) from None
         if isinstance(views[0], Pixels):
             self._cut_pixels(Pixels(torch.cat([view[0] for view in views])), focused=method != "parts")
         else:
@@ -111,15 +112,15 @@ class Scene:
             self.probes, self._boxes = one_by_one(stored), self.frames.boxes[0].cpu()
 
     def _cut_pixels(self, pixels: Pixels, focused: bool) -> None:
-        tower = self._model.network.tower
-        assert tower
-        if focused and tower.has_close_ups:
-            frames, parts, attention = tower.close_ups(pixels.values.to(self._model.device))
+        encoder = self._model.network.vision_encoder
+        assert encoder
+        if focused and has_close_ups(encoder):
+            frames, parts, attention = close_ups(encoder, to_device(pixels, self._model.device))
             self._attention, boxes = attention.float().cpu(), parts.boxes[0]
             parts = parts._replace(boxes=whole_boxes(*parts.boxes.shape[:2]).to(boxes.device))
         else:
             frames = self._model.see(pixels)
-            parts = map_tensors(lambda tensor: tensor[:, tower.shape.extra :], frames)
+            parts = map_tensors(lambda tensor: tensor[:, encoder.spec.class_tokens :], frames)
             boxes = parts.boxes[0]
         self.frames, self.probes = _in_time(frames), one_by_one(_in_time(parts))
         left, top, right, bottom = self._model.image_processor.window(*self.pictures[0].size)
@@ -129,9 +130,9 @@ class Scene:
         """For each sentence of words, [words, probes]."""
         model = self._model
         encoded = [list(map(model.tokenizer.encode, words)) for words in sentences]
-        if max(sum(map(len, words)) for words in encoded) > (positions := model.network.spec.stack.positions):
+        if max(sum(map(len, words)) for words in encoded) > (positions := model.max_positions):
             raise UserError(f"a sentence to explain may have at most {positions} tokens")
-        return word_losses(model.network, model.vocabulary.start, probes, encoded)
+        return word_losses(model.network.captioner(), model.vocabulary.start, probes, encoded)
 
     def maps(self, losses: Tensor) -> Tensor:
         """[n, probes] gives [n, frames, rows, columns], where each frame's sums to 1."""

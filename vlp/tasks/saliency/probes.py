@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from vlp.data.batch import map_tensors, pack
-from vlp.data.text.sequences import causal_sequence
 from vlp.data.media.tensors import VisualFeatures
+from vlp.data.text.sequences import causal_sequence
 from vlp.models.captioner import Captioner
 
 SIDE = 32  # of a map

@@ -1,6 +1,4 @@
-"""Choosing among the commonest answers."""
-
-from collections.abc import Sequence
+"""The loss of the answer classifier."""
 
 import torch
 from torch import Tensor
@@ -9,6 +7,7 @@ from vlp.data.batch import Batch
 from vlp.metrics.vqa import soft_scores
 from vlp.models.unified import UnifiedModel
 from vlp.objectives.objective import Objective
+from vlp.tasks.vqa.head import AnswerHead, answer_logits
 
 
 class AnswerClassification(Objective):
@@ -16,21 +15,25 @@ class AnswerClassification(Objective):
 
     network: UnifiedModel
 
-    def __init__(self, network: UnifiedModel, answers: Sequence[str]) -> None:
+    def __init__(self, network: UnifiedModel) -> None:
         super().__init__(network)
-        self._classes = {answer: number for number, answer in enumerate(answers)}
+        self._classes = {answer: number for number, answer in enumerate(AnswerHead.of(network).answers)}
 
     def counts(self, batch: Batch) -> dict[str, int]:
         return {"loss": batch.pairs}
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        log_probs = self.network.answer_logits(self.network.see(batch.inputs), batch.text).log_softmax(dim=1)
-        questions = (question for questions in batch.texts for question in questions)
-        scored = [
+        log_probs = answer_logits(self.network, self.network.see(batch.inputs), batch.text).log_softmax(dim=1)
+        questions = (question for image_questions in batch.texts for question in image_questions)
+        targets = [
             (row, self._classes[answer], score)
             for row, question in enumerate(questions)
             for answer, score in soft_scores(question.answers, question.blanks).items()
             if answer in self._classes
         ]
-        rows, classes, scores = torch.tensor(scored).reshape(-1, 3).to(log_probs.device, non_blocking=True).unbind(1)
+        rows, classes, scores = torch.tensor(targets).reshape(-1, 3).to(log_probs.device, non_blocking=True).unbind(1)
         return {"loss": -(log_probs[rows.long(), classes.long()] * scores).sum()}
+
+    def head_flops(self) -> int:
+        width = self.network.spec.language_model.width
+        return 2 * width * (len(self._classes) + width)

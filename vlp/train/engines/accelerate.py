@@ -8,12 +8,12 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor, nn
 
 from vlp.data.batch import Batch
+from vlp.distributed.world import World
 from vlp.errors import UserError
 from vlp.objectives.objective import Objective
 from vlp.train.config import TrainConfig
 from vlp.train.engines.base import Engine
 from vlp.train.optimizer import adamw, start_at
-from vlp.distributed.world import World
 
 
 class AccelerateEngine(Engine):

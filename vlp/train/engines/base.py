@@ -1,7 +1,7 @@
 """What the loop needs of DeepSpeed or Accelerate."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from vlp.data.batch import Batch
+from vlp.distributed.world import World
 from vlp.objectives.objective import Objective
 from vlp.train.config import TrainConfig
 from vlp.train.optimizer import MOMENTS
-from vlp.distributed.world import World
 
 
 class Engine(ABC):
@@ -24,7 +24,7 @@ class Engine(ABC):
         self.objective, self.config, self.world = objective, config, world
         self.trained = {name: value for name, value in objective.network.named_parameters() if value.requires_grad}
         # Frozen weights and buffers may be rounded to bf16 for speed. What is saved is what came in.
-        state = objective.network.state_dict() if world.is_main_process else {}
+        state = objective.network.stored_weights() if world.is_main_process else {}
         self._constants = {name: value for name, value in state.items() if name not in self.trained}
 
     def step(self, batches: list[Batch], count: float, learning_rate: float) -> tuple[dict[str, Tensor], Tensor]:
@@ -52,10 +52,10 @@ class Engine(ABC):
     def moments(self) -> dict[str, Tensor]:
         return {f"{name}.{key}": value for key in MOMENTS for name, value in self._collect(key).items()}
 
-    def load_moments(self, read: Callable[[str], Tensor]) -> None:
+    def load_moments(self, moments: Mapping[str, Tensor]) -> None:
         for name, parameter in self.trained.items():
             for key in MOMENTS:
-                self._set_moment(parameter, key, read(f"{name}.{key}").to(self.world.device))
+                self._set_moment(parameter, key, moments[f"{name}.{key}"].to(self.world.device))
 
     def _collect(self, moment: str | None) -> dict[str, Tensor]:
         whole = ((name, self._whole(parameter, moment)) for name, parameter in self.trained.items())

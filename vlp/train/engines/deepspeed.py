@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, distributed, nn
 
 from vlp.data.batch import Batch
+from vlp.distributed.rendezvous import start_process_group
+from vlp.distributed.world import World
 from vlp.objectives.objective import Objective
 from vlp.train.config import TrainConfig
 from vlp.train.engines.base import Engine
 from vlp.train.optimizer import adamw, start_at
-from vlp.distributed.rendezvous import start_process_group
-from vlp.distributed.world import World
 
 _BUCKET = 25_000_000  # elements; DeepSpeed's own 500 million would hold 2 GB, and wait for the whole backward pass
 

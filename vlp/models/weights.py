@@ -1,0 +1,29 @@
+"""Strict loading: a weight that is missing, unused or of another shape is an error, or is named in the log."""
+
+import logging
+from typing import Any
+
+from vlp.errors import UserError, some
+
+log = logging.getLogger(__name__)
+
+
+def load_strictly(
+    network: Any, weights: dict[str, Any], source: str, may_be_new: tuple[str, ...] = (), loaded: tuple[str, ...] = ()
+) -> None:
+    """Give `network` the `weights` of `source`, as its own copies.
+
+    Weights whose names begin with one of `may_be_new` may be missing or of another shape. Those keep their initial values,
+    and the log names them. Those that begin with one of `loaded` already have their values from elsewhere.
+    """
+    expected = {name: value.shape for name, value in network.stored_weights().items() if not name.startswith(loaded)}
+    if unused := weights.keys() - expected.keys():
+        raise UserError(f"{source} has weights that the model does not use: {some(sorted(unused))}")
+    fitting = {name: value.clone() for name, value in weights.items() if value.shape == expected[name]}
+    new = [name for name in expected if name not in fitting]
+    if wrong := [name for name in new if not name.startswith(may_be_new)]:
+        raise UserError(f"{source} lacks these weights, or has them in another size: {some(wrong)}")
+    if new:
+        log.info("These weights are new, and not from %s: %s", source, some(new, most=20))
+    network.load_state_dict(fitting, strict=False, assign=True)
+    network.tie_weights()

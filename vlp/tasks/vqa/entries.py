@@ -1,0 +1,36 @@
+"""Finding the image of each question, and grouping the questions by image."""
+
+import logging
+from collections import defaultdict
+from pathlib import Path
+
+from vlp.data.entries import Entry, located
+from vlp.data.files import IMAGE_SUFFIXES
+from vlp.data.records import Question, Split
+from vlp.errors import some
+from vlp.tasks.vqa.samples import MAX_QUESTIONS_AT_ONCE
+
+log = logging.getLogger(__name__)
+
+
+def answered_or_for_testing(questions: list[Question], default_split: Split) -> list[Question]:
+    """Leave out the questions that training can neither learn from nor validate on, and name them."""
+    unanswered = {
+        question.id for question in questions if not question.answers and (question.split or default_split) != "test"
+    }
+    if unanswered:
+        log.warning("left out questions with no answer: %s", some(unanswered))
+    return [question for question in questions if question.id not in unanswered]
+
+
+def question_entries(questions: list[Question], images: Path, rules: int) -> list[Entry]:
+    """Return an entry for each image with its questions. An image that has very many gets several entries."""
+    by_image = defaultdict(list)
+    for question in questions:
+        by_image[question.file, question.split].append(question)
+    records = [
+        (file, file, tuple(asked[first : first + MAX_QUESTIONS_AT_ONCE]), split)
+        for (file, split), asked in by_image.items()
+        for first in range(0, len(asked), MAX_QUESTIONS_AT_ONCE)
+    ]
+    return located(records, images, IMAGE_SUFFIXES, rules)

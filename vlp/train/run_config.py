@@ -1,0 +1,40 @@
+"""The settings that every recipe has."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vlp.data.config import DataConfig
+from vlp.errors import UserError
+from vlp.generation.config import DecodingConfig
+from vlp.models.config import BUILT_IN_TOWER, ModelConfig
+from vlp.settings import may_change_on_resume
+from vlp.train.config import TrainConfig
+
+
+@dataclass
+class RunConfig:
+    """A run.
+
+    Args:
+        preset: The preset that the settings began as.
+        architecture: A model from configs/models: another size, or a published baseline on the preset's tower.
+        init: Start from a saved model, a checkpoint or a GIT checkpoint, keeping its image size and pooling.
+        output: The run's folder. The same command again resumes it.
+        seed: Decides the new weights, the order of the data, crops, masking and dropout.
+    """
+
+    preset: str = "tiny"
+    architecture: str | None = None
+    init: Path | None = None
+    output: Path = may_change_on_resume(Path("runs/run"))
+    seed: int = 0
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    decoding: DecodingConfig = field(default_factory=DecodingConfig)
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.seed < 2**63:
+            raise UserError(f"--seed must be a whole number from 0, not {self.seed}")
+        if self.model.tower_pretrained is None:
+            self.model.tower_pretrained = self.model.tower != BUILT_IN_TOWER
