@@ -48,7 +48,7 @@ _LOCATION_HEAD = {
 def current_name(name: str, record: Record) -> str:
     """Return today's name for a weight, or an optimiser's moment, of the model whose version 1 `config.json` is given.
 
-    A name of today stays as it is. So a folder is readable even if a crash came between saving its weights and its config.
+    A current name stays as it is. So a folder is readable even after a crash between saving its weights and its config.
     """
     blueprint = record["blueprint"]
     renames = _EVERY_MODEL | (_BASELINE if blueprint["config"]["decoder"] else _UNIFIED)

@@ -63,7 +63,7 @@ def read_spec(folder: Path) -> tuple[ModelSpec, str]:
 
 
 def read_tensors(folder: Path, file: str) -> Weights:
-    """Return the tensors of a model's or a checkpoint's `file` by today's names. They are mapped, not read, until used."""
+    """Return the tensors in a model's or a checkpoint's `file`, by today's names. They are memory-mapped."""
     record, tensors = _read_stored_config(folder), load_file(folder / file)
     if record["format_version"] == 1:
         return {migrations.current_name(name, record): tensor for name, tensor in tensors.items()}

@@ -24,7 +24,7 @@ def in_batches(
     work: Callable[[Inputs, list[Job]], list[Result]],
     batch_size: int,
 ) -> Iterator[tuple[Job, Result | BadSample]]:
-    """Run `work` on batches of jobs, in order, while threads decode the next batch. Memory holds two batches at most."""
+    """Run `work` on batches of jobs, in order, while threads decode the next batch. Memory holds two batches."""
     remaining = iter(jobs)
     with ThreadPoolExecutor(usable_cores()) as pool:
 

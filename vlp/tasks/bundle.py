@@ -18,7 +18,7 @@ from vlp.models.network import Network
 
 @dataclass(repr=False, eq=False)
 class ModelBundle:
-    """A network with its tokenizer and its default search settings. What a task has learned is in the network's heads."""
+    """A network with its tokenizer and its default search settings. Its heads hold what each task has learned."""
 
     network: Network
     tokenizer: Tokenizer

@@ -23,7 +23,7 @@ Prediction = TypeVar("Prediction")
 
 @dataclass(frozen=True)
 class EvalContext:
-    """A model that is evaluated on all ranks. A `final` evaluation adds the measures that are too slow for every epoch."""
+    """A model that is evaluated on all ranks. A `final` evaluation adds the metrics that are slow to compute."""
 
     model: ModelBundle
     world: World

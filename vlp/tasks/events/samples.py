@@ -111,7 +111,7 @@ def paragraph_prompt(tokenizer: Tokenizer, tokens: LocationTokens, earlier: Sequ
 
 @dataclass(frozen=True)
 class EventProcessor:
-    """Gives one sequence of all the starts and ends in a window, and then a sentence for each of a few of its events."""
+    """Gives one sequence of all the starts and ends in a window, and then the sentences of a few of its events."""
 
     tokenizer: Tokenizer
     tokens: LocationTokens
@@ -131,9 +131,8 @@ class EventProcessor:
     def _sentence(self, event: VisibleEvent, random: np.random.Generator) -> EventSentence:
         specials = self.tokenizer.specials
         targets = [*self.tokenizer.caption(event.sentence), specials.end]
-        room = min(
-            self.max_tokens, self.max_positions - min(len(targets), self.max_tokens)
-        )  # The sentence comes first.
+        # The paragraph before the sentence gets only the positions that the sentence leaves.
+        room = min(self.max_tokens, self.max_positions - min(len(targets), self.max_tokens))
         prompt = paragraph_prompt(self.tokenizer, self.tokens, event.context, room)
         sequence = truncated(prompted_sequence([specials.start, *prompt], targets), len(prompt) + self.max_tokens)
         frames = spread_frames(event.first, event.last, self.frames_per_event, random)

@@ -36,7 +36,7 @@ def decode_spans(tokens: LocationTokens, start_token: int, length: int) -> Progr
 
 
 def window_starts(frames: int, window: int) -> list[int]:
-    """Return each window's first frame. Each overlaps the one before by half or more, and the last ends with the video."""
+    """Return each window's first frame. Windows overlap by half or more, and the last ends with the video."""
     return [*range(0, frames - window, window // 2), max(0, frames - window)]
 
 

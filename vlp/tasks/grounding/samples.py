@@ -99,7 +99,7 @@ class GroundingProcessor:
         return truncated(whole, self.max_positions if len(tokens) < self.max_tokens else self.max_tokens)
 
     def _region_list(self, captions: Sequence[Grounded], random: np.random.Generator) -> list[TokenSequence]:
-        """List each box with one of its phrases. The order is random, so that any box may come first, as a user's does."""
+        """List each box with one of its phrases. The order is random, since a user may ask about any box first."""
         phrases_of_box = defaultdict(list)
         for caption in captions:
             for phrase in caption.phrases:

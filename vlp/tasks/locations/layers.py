@@ -52,11 +52,8 @@ class LocationPredictor(nn.Module):
     def __init__(self, tokens: LocationTokens, width: int) -> None:
         super().__init__()
         self.tokens = tokens
-        self.output_widths = [
-            width,
-            2 * tokens.bins + 1,
-            1,
-        ]  # These are a query, a score for each offset, and the gate.
+        # The outputs are a query, a score for each offset, and the gate.
+        self.output_widths = [width, 2 * tokens.bins + 1, 1]
         self.outputs = nn.Linear(width, sum(self.output_widths))
 
     def forward(self, hidden: Tensor, last_tokens: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,7 +114,7 @@ def fourier_features(values: Tensor) -> Tensor:
 
 
 def _means_on_each_side(visual_tokens: Tensor, visual: VisualFeatures, axis: str, lines: Tensor) -> Tensor:
-    """Return [images, lines, 2 × width]: the mean of the visual tokens just before each line, and of those just after."""
+    """Return [images, lines, 2 × width]: the mean visual token just before each line, and just after it."""
     if axis == "t":
         middles = torch.full_like(visual.boxes[..., 0], 0.5) if visual.times is None else visual.times
         sizes = 2 * middles[:, :1].expand_as(middles)

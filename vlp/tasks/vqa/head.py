@@ -31,11 +31,9 @@ class AnswerHead(Head):
         max_question_tokens: int,
         max_answer_length: int = USUAL_ANSWER_LENGTH,
     ) -> None:
-        self.answers, self.max_question_tokens, self.max_answer_length = (
-            list(answers),
-            max_question_tokens,
-            max_answer_length,
-        )
+        self.answers = list(answers)
+        self.max_question_tokens = max_question_tokens
+        self.max_answer_length = max_answer_length
         super().__init__(
             answers=self.answers, max_question_tokens=max_question_tokens, max_answer_length=max_answer_length
         )
@@ -51,7 +49,7 @@ class AnswerHead(Head):
 
 
 def answer_logits(network: UnifiedModel, visual: VisualFeatures, text: PackedText) -> Tensor:
-    """Return fp32 [targets, answers], from the mean of each question's tokens. That learns far sooner than the first."""
+    """Return fp32 [targets, answers], from each question's mean token, which learns far sooner than its first."""
     classifier = AnswerHead.of(network).classifier
     assert classifier is not None
     hidden = network.hidden_states(network.projector(visual), text)

@@ -43,7 +43,7 @@ class Answer(NamedTuple):
 def answer_questions(
     model: ModelBundle, images: list[Media], questions: list[str], batch_size: int | None = None
 ) -> list[Answer]:
-    """Return an answer for each pair of an image and a question. A single image or question goes with all the others."""
+    """Return an answer for each pair of an image and a question. A single image or question is used in every pair."""
     if len(images) == 1:
         images = images * len(questions)
     elif len(questions) == 1:

@@ -48,7 +48,7 @@ class QuestionProcessor:
         return [self.encode(question.text) for question in questions]
 
     def encode(self, question: str) -> TokenSequence:
-        """Return the question alone. It always ends in a question mark, which tells the model that the answer begins."""
+        """Return the question alone. It always ends in a question mark, which tells the model to answer."""
         tokens = self.tokenizer.encode(clean(question[:MAX_CHARACTERS]).rstrip("?？ "))
         kept = tokens[: self.max_question_tokens - 1]
         sequence = whole_sequence([self.tokenizer.specials.start, *kept, self.tokenizer.encode("?")[-1]])
