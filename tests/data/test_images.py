@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
+import torch
 from helpers import encoded
 from PIL import Image
 
 from vlp.data.media import images
-from vlp.data.media.images import open_image
+from vlp.data.media.images import image_size, open_image
 from vlp.data.media.processor import ImageProcessor
 from vlp.errors import BadSample
 
@@ -66,3 +67,60 @@ def test_crops_vary_but_never_flip():
     crops = [ImageProcessor(16)(halves(), np.random.default_rng(seed)).values[0, 0] for seed in range(30)]
     assert all(crop[:, 0].max() < 70 and crop[:, -1].min() > 190 for crop in crops)
     assert len({int(crop.sum()) for crop in crops}) > 3
+
+
+COLOURS = np.random.default_rng(0).integers(256, size=(6, 9, 3), dtype=np.uint8)
+SAME_ARRAY = {
+    "channels last": COLOURS,
+    "channels first": COLOURS.transpose(2, 0, 1),
+    "float64": COLOURS / 255,
+    "float16": (COLOURS / 255).astype(np.float16),
+    "opaque": np.dstack([COLOURS, np.full((6, 9), 255, np.uint8)]),
+    "tensor": torch.tensor(COLOURS).permute(2, 0, 1),
+    "tensor with channels last": torch.tensor(COLOURS),
+    "tensor with a gradient": (torch.tensor(COLOURS).permute(2, 0, 1) / 255).requires_grad_(),
+}
+
+
+@pytest.mark.parametrize("kind", SAME_ARRAY)
+def test_an_array_or_a_tensor_gives_the_pixels_that_its_file_gives(kind):
+    file = encoded(Image.fromarray(COLOURS), "PNG")
+    assert np.array_equal(open_image(SAME_ARRAY[kind]), COLOURS)
+    assert image_size(SAME_ARRAY[kind]) == (9, 6)
+    assert torch.equal(ImageProcessor(8)(SAME_ARRAY[kind]).values, ImageProcessor(8)(file).values)
+
+
+@pytest.mark.parametrize("shape", [(6, 9), (6, 9, 1), (1, 6, 9)])
+def test_a_grey_array_becomes_rgb(shape):
+    for array in (np.full(shape, 0.25), torch.full(shape, 0.25, dtype=torch.bfloat16)):
+        assert np.array_equal(open_image(array), np.full((6, 9, 3), 64))
+
+
+@pytest.mark.parametrize("channels", [2, 4])
+def test_a_transparent_array_is_white(channels):
+    assert np.array_equal(open_image(np.zeros((6, 9, channels), np.uint8)), np.full((6, 9, 3), 255))
+
+
+def test_a_shape_that_fits_both_layouts_follows_its_librarys_custom():
+    assert image_size(np.zeros((3, 9, 4))) == (9, 3)
+    assert image_size(torch.zeros(3, 9, 4)) == (4, 9)
+    assert image_size(torch.zeros(3, 9)) == (9, 3)
+
+
+@pytest.mark.parametrize(
+    ("array", "reason"),
+    [
+        (torch.zeros(2, 3, 8, 8), r"shape \[2, 3, 8, 8\].*as a list"),
+        (np.zeros(8), r"shape \[8\]"),
+        (np.zeros((8, 8, 8)), "1 to 4 channels"),
+        (np.zeros((0, 8, 3)), r"shape \[0, 8, 3\]"),
+        (np.zeros((8, 8, 3), np.int64), "holds int64"),
+        (torch.zeros(8, 8, dtype=torch.bool), "holds bool"),
+        (np.full((8, 8, 3), 255.0), "from 255 to 255"),
+        (torch.full((3, 8, 8), -1.5), "not normalised"),
+        (np.full((8, 8), np.nan), "nan"),
+    ],
+)
+def test_any_other_array_is_a_bad_sample(array, reason):
+    with pytest.raises(BadSample, match=f"^the array.*{reason}"):
+        open_image(array)

@@ -1,4 +1,4 @@
-"""The one image decoder, for training and inference alike."""
+"""This is the one image decoder, which training and inference both use."""
 
 import io
 import warnings
@@ -6,26 +6,39 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, Protocol, runtime_checkable
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from vlp.errors import BadSample
 
-ImageSource = str | PathLike[str] | bytes | Image.Image
 
-MAX_PIXELS = 160_000_000  # above a 150-megapixel camera's
-# Pillow knows more, but some (EPS) run other programs.
+@runtime_checkable
+class Array(Protocol):
+    """A NumPy array or a torch tensor. The protocol names both without importing torch."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __array__(self) -> np.ndarray: ...
+
+
+ImageSource = str | PathLike[str] | bytes | Image.Image | Array
+
+MAX_PIXELS = 160_000_000  # This admits the photographs of a 150-megapixel camera.
+# Pillow knows more formats, but it runs other programs for some of them, such as EPS.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "PPM")
 # A HEIF file begins like an MP4 video. Only the brand after its `ftyp` tells them apart.
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
+_CHANNEL_COUNTS = (1, 2, 3, 4)  # These are grey, grey with alpha, RGB and RGBA.
+_ROUNDING = 1e-3  # Arithmetic can leave a float pixel this far outside 0 to 1.
 
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS takes its place
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS takes its place.
 
 
 def open_image(source: ImageSource, min_side: int | None = None) -> Image.Image:
-    """The image as a viewer shows it: upright, 8-bit RGB, on white where it is transparent.
+    """Return the image as a viewer shows it: upright, 8-bit RGB, and white where it is transparent.
 
     With `min_side`, a large JPEG is decoded at a half, a quarter or an eighth of its size, as long as its shorter side
     keeps that many pixels, which is several times faster.
@@ -40,7 +53,7 @@ def open_image(source: ImageSource, min_side: int | None = None) -> Image.Image:
 
 
 def image_size(source: ImageSource) -> tuple[int, int]:
-    """Of the upright image, from its header."""
+    """Return the width and height of the upright image, from its header."""
     with _opened(source) as image:
         # Pillow has already swapped a TIFF's sides.
         is_turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
@@ -60,7 +73,11 @@ def is_image(content: bytes) -> bool:
 
 @contextmanager
 def _opened(source: ImageSource) -> Iterator[Image.Image]:
+    """Open an image without decoding it. Any failure, also in the caller's block, becomes a `BadSample`."""
     try:
+        if isinstance(source, Array):
+            yield _from_array(source)
+            return
         if isinstance(source, Image.Image):
             yield source
             return
@@ -71,12 +88,54 @@ def _opened(source: ImageSource) -> Iterator[Image.Image]:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
+    except BadSample:
+        raise
     except Image.DecompressionBombError:
         raise BadSample(f"the image has more than {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
         raise BadSample(f"not an image in a known format ({', '.join(FORMATS)}, HEIF)") from None
-    except Exception as error:  # damaged files raise nearly every type from inside Pillow
+    except Exception as error:  # Damaged files raise nearly every type from inside Pillow.
         raise BadSample(getattr(error, "strerror", None) or f"the image is damaged ({str(error).strip()})") from None
+
+
+def _from_array(array: Array) -> Image.Image:
+    """Return the image in an array or a tensor of uint8, or of floats from 0 to 1."""
+    shape = tuple(array.shape)
+    is_tensor = hasattr(array, "detach")
+    values = _tensor_values(array) if is_tensor else np.asarray(array)
+    if values.ndim == 2:
+        values = values[:, :, None]
+    if values.ndim != 3 or not values.size or not {values.shape[0], values.shape[2]} & set(_CHANNEL_COUNTS):
+        raise BadSample(
+            f"the array has shape {list(shape)}; give one image as [height, width], [height, width, channels] "
+            "or [channels, height, width], with 1 to 4 channels, and several images as a list"
+        )
+    # Where both layouts fit, follow each library's custom: torch has channels first, and NumPy has them last.
+    prefers_first = is_tensor and len(shape) == 3 and shape[0] in _CHANNEL_COUNTS
+    if prefers_first or values.shape[2] not in _CHANNEL_COUNTS:
+        values = values.transpose(1, 2, 0)
+    height, width, channels = values.shape
+    if height * width > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    pixels = _as_uint8(values)
+    return Image.fromarray(pixels[:, :, 0] if channels == 1 else pixels)
+
+
+def _tensor_values(tensor: Any) -> np.ndarray:
+    """Return a tensor's values from any device. Floats become float32, since NumPy has no bfloat16."""
+    return np.asarray((tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True))
+
+
+def _as_uint8(values: np.ndarray) -> np.ndarray:
+    if values.dtype == np.uint8:
+        return values
+    remedy = "give uint8 from 0 to 255, or floats from 0 to 1 that are not normalised"
+    if values.dtype.kind != "f":
+        raise BadSample(f"the array holds {values.dtype}; {remedy}")
+    lowest, highest = float(values.min()), float(values.max())
+    if not -_ROUNDING <= lowest <= highest <= 1 + _ROUNDING:  # NaN fails this comparison too.
+        raise BadSample(f"the array's values run from {lowest:g} to {highest:g}; {remedy}")
+    return (values.astype(np.float32) * 255).round().astype(np.uint8)
 
 
 def _identified(file: BinaryIO) -> Image.Image:
@@ -113,7 +172,7 @@ def _is_cut_off(heif: BinaryIO) -> bool:
 
 
 def refuse_a_strip(width: int, height: int) -> None:
-    """Scaling up the shorter side of a thin strip would fill the memory."""
+    """Raise `BadSample` for a thin strip, since scaling up its shorter side would fill the memory."""
     if max(width, height) > 100 * min(width, height):
         raise BadSample("the image is over 100 times as long as it is wide")
 

@@ -1,4 +1,4 @@
-"""From an image, a clip or stored features to what the model takes."""
+"""The image processor turns an image, a clip or stored features into the tensors that a model takes."""
 
 import logging
 from collections.abc import Sequence
@@ -20,25 +20,25 @@ from vlp.errors import BadSample
 
 log = logging.getLogger(__name__)
 
-# Captions name sides, colours and things at the edge. So crops are mild, and there is no flip or change of hue.
-SMALLEST_CROP = 0.85  # of each side
+# Captions name left and right, colours, and things at the edge, so crops are mild and nothing flips or changes hue.
+SMALLEST_CROP = 0.85  # A random crop keeps at least this share of each side.
 MAX_STORED_FRAMES = 32
 WHOLE: Box = (0.0, 0.0, 1.0, 1.0)
 
 
 @dataclass(frozen=True)
 class ImageProcessor:
-    """Squeezes the whole picture into a square, or with `resize_to` takes the middle of it, as GIT does."""
+    """This resizes the whole image to a square of `size`. With `resize_to` it takes a centre crop, as GIT does."""
 
     size: int
-    frames: int = 1  # of a clip
-    resize_to: int | None = None  # the shorter side before the middle is cut out
-    feature_width: int | None = None  # for a model that takes stored features, and has no tower
-    trained_on_boxes: bool = False  # whether the model's record says that its stored features had boxes
-    relates_boxes: bool = False  # whether its attention rests on the boxes' geometry
+    frames: int = 1  # This many frames are taken from a clip.
+    resize_to: int | None = None  # The shorter side is resized to this before the centre crop.
+    feature_width: int | None = None  # This is set if the model takes stored features and has no vision encoder.
+    trained_on_boxes: bool = False  # This says that the stored features had boxes when the model was trained.
+    relates_boxes: bool = False  # This says that the model's attention uses the geometry of the boxes.
 
     def __call__(self, media: Media, random: np.random.Generator | None = None) -> Inputs:
-        """With `random`, the crop and the moments of the frames vary, for training."""
+        """Return one sample as a batch of one. With `random`, the crop and the frames' times vary, for training."""
         media = present(media)
         if media is None:
             return self.blank()
@@ -53,31 +53,33 @@ class ImageProcessor:
         return self.pixels(media, at.tolist(), random_crop(random))
 
     def pixels(self, media: Present, at: Sequence[float], crop: Box = WHOLE) -> Pixels:
-        """An image, or a clip's frames at these fractions."""
+        """Return the pixels of an image, or of a clip's frames at the fractions `at` of its duration."""
         if self.feature_width:
             raise BadSample("this model takes stored features, not pixels")
-        frames = [self._fit(image, crop) for image in pictures(media, at, None if self.resize_to else self.size)]
+        min_side = None if self.resize_to else self.size
+        frames = [self._crop_and_resize(image, crop) for image in pictures(media, at, min_side)]
         return Pixels((torch.cat(frames) if len(frames) > 1 else frames[0])[None])
 
     def frames_of(self, features: Features, at: Sequence[float] | np.ndarray) -> VisualFeatures:
-        """The rows at these fractions, as a clip."""
-        rows = self._checked(features)[(np.asarray(at) * len(features.values)).astype(int)]
-        return VisualFeatures(
-            torch.from_numpy(rows)[None], whole_boxes(1, len(at)), torch.tensor([even_times(len(at))])
-        )
+        """Return a clip whose frames are the rows of stored features at the fractions `at`."""
+        values = self._checked(features)
+        row_numbers = (np.asarray(at) * len(values)).astype(int)
+        times = torch.tensor([even_times(len(at))])
+        return VisualFeatures(torch.from_numpy(values[row_numbers])[None], whole_boxes(1, len(at)), times)
 
     def blank(self) -> Inputs:
-        """Stands in where there is no picture, or no readable sample."""
+        """Return zeros, which stand in for the image of a text-only sample or of a batch with no readable sample."""
         if self.feature_width:
             return self._stored(Features(np.zeros((1, self.feature_width), np.float32), None))
         return Pixels(torch.zeros(1, self.frames, self.size, self.size, 3, dtype=torch.uint8))
 
     def window(self, width: int, height: int) -> Box:
-        """The part of a picture of this size that the model sees."""
+        """Return the box that the model sees of an image of this size, from 0 to 1."""
         if not self.resize_to:
             return WHOLE
-        across, down = (min(width, height) * self.size / self.resize_to / side / 2 for side in (width, height))
-        return 0.5 - across, 0.5 - down, 0.5 + across, 0.5 + down
+        crop_side = min(width, height) * self.size / self.resize_to
+        half_width, half_height = crop_side / width / 2, crop_side / height / 2
+        return 0.5 - half_width, 0.5 - half_height, 0.5 + half_width, 0.5 + half_height
 
     def _with_known_boxes(self, features: Features) -> Features:
         """Return the features with boxes as the model had them in training, and refuse those that lack them."""
@@ -92,24 +94,26 @@ class ImageProcessor:
         return features
 
     def _stored(self, features: Features) -> VisualFeatures:
-        """To a model of clips, rows with no boxes are frames."""
+        """Return stored features as tensors. A video model takes rows that have no boxes as frames."""
         if features.boxes is None and self.frames > 1:
-            count = min(max(len(features.values), self.frames), max(MAX_STORED_FRAMES, self.frames))
+            count = max(self.frames, min(len(features.values), MAX_STORED_FRAMES))
             return self.frames_of(features, even_times(count))
         values = torch.tensor(self._checked(features))[None]
-        return VisualFeatures(
-            values, whole_boxes(*values.shape[:2]) if features.boxes is None else torch.tensor(features.boxes)[None]
-        )
+        boxes = whole_boxes(*values.shape[:2]) if features.boxes is None else torch.tensor(features.boxes)[None]
+        return VisualFeatures(values, boxes)
 
     def _checked(self, features: Features) -> np.ndarray:
+        """Return the features' values, or raise `BadSample` if the model takes another width."""
         if (width := features.values.shape[1]) != self.feature_width:
             takes = f"features of width {self.feature_width}" if self.feature_width else "pixels"
             raise BadSample(f"these features have width {width}, but the model takes {takes}")
         return features.values
 
-    def _fit(self, image: Image.Image, crop: tuple[float, ...]) -> Tensor:
+    def _crop_and_resize(self, image: Image.Image, crop: Box) -> Tensor:
+        """Return the part `crop` of an image as uint8 [1, size, size, 3]."""
         pixels = torch.from_numpy(np.array(image))  # [height, width, 3]
-        left, top, right, bottom = (round(edge * side) for edge, side in zip(crop, image.size * 2, strict=True))
+        left, right = round(crop[0] * image.width), round(crop[2] * image.width)
+        top, bottom = round(crop[1] * image.height), round(crop[3] * image.height)
         pixels = pixels[top:bottom, left:right]
         if not self.resize_to:
             return _resized(pixels, self.size, self.size)
@@ -126,6 +130,7 @@ def _report_missing_boxes() -> None:
 
 
 def random_crop(random: np.random.Generator) -> Box:
+    """Return a random box that keeps at least `SMALLEST_CROP` of each side."""
     narrower, lower, across, down = random.random(4).tolist()
     spare_width, spare_height = narrower * (1 - SMALLEST_CROP), lower * (1 - SMALLEST_CROP)
     left, top = across * spare_width, down * spare_height
@@ -133,8 +138,9 @@ def random_crop(random: np.random.Generator) -> Box:
 
 
 def _resized(pixels: Tensor, height: int, width: int) -> Tensor:
-    """[1, height, width, 3]. On channels-last bytes torch's resize is vectorised, and agrees with Pillow's."""
+    """Return [1, height, width, 3]. On channels-last uint8, torch's resize is vectorised and agrees with Pillow's."""
     batch = pixels.contiguous()[None]
     if batch.shape[1:3] == (height, width):
         return batch
-    return interpolate(batch.permute(0, 3, 1, 2), (height, width), mode="bicubic", antialias=True).permute(0, 2, 3, 1)
+    resized = interpolate(batch.permute(0, 3, 1, 2), (height, width), mode="bicubic", antialias=True)
+    return resized.permute(0, 2, 3, 1)
