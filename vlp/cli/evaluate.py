@@ -8,7 +8,8 @@ from typing import Any, get_args
 
 from vlp.cli import pointing
 from vlp.cli.finetune import chosen_recipe
-from vlp.cli.models import add_model_flags, add_search_flags, decoding_flags
+from vlp.cli.models import add_model_flags
+from vlp.cli.parser import add_search_flags, decoding_flags
 from vlp.cli.settings import DataclassParser
 from vlp.data.loader import Share
 from vlp.data.records import Split

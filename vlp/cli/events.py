@@ -10,8 +10,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from vlp.cli.models import add_model_flags, add_search_flags, decoding_flags, load_model, print_results
-from vlp.cli.parser import Parser
+from vlp.cli.models import add_model_flags, load_model, print_results
+from vlp.cli.parser import Parser, add_search_flags, decoding_flags
 from vlp.data.annotations.events import read_events
 from vlp.data.files import VIDEO_SUFFIXES, walk
 from vlp.data.records import Event

@@ -1,26 +1,62 @@
-"""The parser of the commands that have a handful of flags, and their table of scores."""
+"""The plain commands parse their flags with this parser, and share these groups of flags. None imports torch."""
 
 import argparse
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from vlp.data.annotations.columns import NO_STYLE, Columns
 from vlp.errors import UserError
 from vlp.outputs import Recogniser, claim
 
 
 class Parser(argparse.ArgumentParser):
-    """Reports a wrong flag in one line, like every other mistake."""
+    """This parser reports a wrong flag in one line, like every other mistake."""
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see `{self.prog} --help`")
 
 
 def positive(text: str | int) -> int:
-    """The type of a flag that counts something. jsonargparse also calls it on its own result."""
+    """Parse a flag that counts something. It takes an int too, since jsonargparse parses its own result again."""
     if not str(text).isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
     return int(text)
+
+
+def add_search_flags(parser: argparse.ArgumentParser) -> None:
+    search = parser.add_argument_group("search", "The defaults are the model's own.")
+    search.add_argument("--beam_size", type=positive, help="1 is greedy search")
+    search.add_argument("--min_length", type=int, help="in tokens")
+    search.add_argument("--max_length", type=positive, help="in tokens")
+    search.add_argument("--length_penalty", type=float, help="above 0 favours longer captions")
+    search.add_argument("--no_repeat_ngram", type=int, help="no run of this many tokens comes twice")
+    search.add_argument("--sample", action="store_true", default=None, help="draw words at random")
+    search.add_argument("--temperature", type=float, help="for --sample")
+    search.add_argument("--top_k", type=int, help="for --sample")
+    search.add_argument("--top_p", type=float, help="for --sample")
+
+
+def decoding_flags(flags: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given."""
+    from vlp.generation import Decoding
+
+    return {entry.name: value for entry in fields(Decoding) if (value := getattr(flags, entry.name)) is not None}
+
+
+def add_column_flags(parser: argparse.ArgumentParser, captions: bool = True) -> None:
+    """Add `--file_column`, and `--caption_column` for a command that reads captions."""
+    parser.add_argument("--file_column", metavar="NAME", help="in a table, the column that names the files")
+    if captions:
+        parser.add_argument(
+            "--caption_column", metavar="NAME", help="in a table, the column of captions, or several joined by commas"
+        )
+
+
+def chosen_columns(flags: argparse.Namespace) -> Columns:
+    """Return the columns that the flags name. Only finetuning has a use for styles, so none are read."""
+    return Columns(flags.file_column, getattr(flags, "caption_column", None), NO_STYLE, flag_prefix="--")
 
 
 def claimed_page(flags: argparse.Namespace, default: str, is_ours: Recogniser) -> Path | None:

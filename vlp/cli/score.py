@@ -9,8 +9,7 @@ from statistics import fmean
 from typing import Any, get_args
 
 from vlp.cli import agreement, score_dense
-from vlp.cli.columns import add_column_flags, chosen_columns
-from vlp.cli.parser import Parser, print_table
+from vlp.cli.parser import Parser, add_column_flags, chosen_columns, print_table
 from vlp.data.annotations import read_captions, read_questions
 from vlp.data.annotations.labels import read_labels
 from vlp.data.annotations.source import report_skipped

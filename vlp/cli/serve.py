@@ -1,6 +1,5 @@
-"""`vlp serve`"""
+"""`vlp serve` offers a model through a web page and a JSON interface."""
 
-import argparse
 import logging
 import socket
 
@@ -20,22 +19,25 @@ def main(arguments: list[str]) -> None:
     add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
     add("--max_upload_mb", type=positive, default=100, metavar="N", help="default: %(default)s")
     flags = parser.parse_args(arguments)
-    try:
-        family = socket.AF_INET6 if ":" in flags.host else socket.AF_INET
-        listener = socket.create_server((flags.host, flags.port), family=family)
-    except (OSError, OverflowError) as error:
-        raise UserError(f"cannot listen on {flags.host}:{flags.port} ({error}); choose another --port") from None
+    listener = _listen(flags.host, flags.port)  # A port that is taken is found before the slow imports.
 
     from aiohttp import web
 
+    from vlp.pretrained import load
     from vlp.server import application, is_local
 
     with listener:
-        model = load_model(flags)
-        answerer = (
-            load_model(argparse.Namespace(**vars(flags) | {"model": flags.vqa_model})) if flags.vqa_model else model
-        )
-        app = application(model, answerer, flags.max_upload_mb, is_local(flags.host))
+        model = vqa_model = load_model(flags)
+        if flags.vqa_model:
+            vqa_model = load(flags.vqa_model, flags.device, flags.precision)
+        app = application(model, vqa_model, flags.max_upload_mb, is_local(flags.host))
         host = f"[{flags.host}]" if ":" in flags.host else flags.host
         log.info("Open http://%s:%d/ ; Ctrl-C stops it", host, listener.getsockname()[1])
         web.run_app(app, sock=listener, print=None, shutdown_timeout=2)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise UserError(f"cannot listen on {host}:{port} ({error}); choose another --port") from None

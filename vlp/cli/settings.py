@@ -1,6 +1,7 @@
-"""A recipe's settings. Each layer overrides the last: the model's, the recipe's preset, a config file, and flags.
+"""A recipe's settings come in layers: the model's preset, the recipe's preset, a config file, and flags or keywords.
 
-A run that has begun takes its own `config.yaml` in place of the first two, so it resumes whatever the presets say now.
+Each layer overrides those before it. A run that has begun takes its own `config.yaml` in place of the two presets, so
+that it resumes whatever they say now.
 """
 
 from collections.abc import Iterator
@@ -22,15 +23,21 @@ from vlp.train.run_config import RunConfig
 Config = TypeVar("Config", bound=RunConfig)
 
 _PACKAGE = Path(__file__).parents[1]
-CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel, or clone
+# A wheel holds the presets inside the package, and a clone holds them beside it.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 # These say how a model is trained and not what it is, so they come from the preset even with --init.
 _TRAINING_SWITCHES = ("freeze_tower", "dropout", "max_tokens")
+
+# These settings choose the layers, so they are read before the rest.
+_CHOICES = ("config", "preset", "architecture", "init", "objective", "output")
 
 Layer = dict[str, Any]
 
 
 class DataclassParser(jsonargparse.ArgumentParser):
+    """This parser makes flags from dataclasses, and reports a wrong one in one line."""
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if isinstance(cause := getattr(ex, "__cause__", None), UserError):
             raise cause
@@ -38,25 +45,47 @@ class DataclassParser(jsonargparse.ArgumentParser):
 
 
 def parse(kind: type[Config], recipe: str, program: str, arguments: list[str]) -> Config:
+    """Return the config that a command line asks for. `recipe` names the folder of presets in `configs/`."""
     early = Parser(prog=program, add_help=False, allow_abbrev=False)
-    for name in ("config", "preset", "architecture", "init", "objective", "output"):  # these choose the layers
+    for name in _CHOICES:
         early.add_argument(f"--{name}")
-    known, _ = early.parse_known_args(arguments)
+    choices, _ = early.parse_known_args(arguments)
 
+    parser = _parser(kind, recipe, program)
+    values = _lower_layers(parser, recipe, vars(choices))
+    return _as_config(kind, parser, parser.parse_args(arguments, namespace=values))
+
+
+def parse_keywords(kind: type[Config], recipe: str, program: str, keywords: Layer) -> Config:
+    """Return the config that `parse` would, for settings that are nested as in a config file."""
+    parser = _parser(kind, recipe, program)
+    values = _lower_layers(parser, recipe, {name: keywords.get(name) for name in _CHOICES})
+    return _as_config(kind, parser, _overlay(parser, values, keywords))
+
+
+def _parser(kind: type[Config], recipe: str, program: str) -> DataclassParser:
     parser = DataclassParser(prog=program, allow_abbrev=False)
-    parser.add_argument(
-        "--config", help=f"a preset ({', '.join(_names(recipe))}) or a YAML file, such as a run's config.yaml"
-    )
+    presets = ", ".join(_preset_names(recipe))
+    parser.add_argument("--config", help=f"a preset ({presets}) or a YAML file, such as a run's config.yaml")
     parser.add_class_arguments(kind, as_group=False)
-    values = parser.get_defaults()
-    presets = _names(recipe)
-    file = {} if known.config in (None, *presets) else _config_file(Path(known.config), presets)
-    chosen = file | {name: value for name, value in vars(known).items() if value is not None}
-    if known.config in presets:
-        chosen["preset"] = known.config
-    if chosen.get("init") and known.architecture:
+    return parser
+
+
+def _as_config(kind: type[Config], parser: DataclassParser, values: jsonargparse.Namespace) -> Config:
+    return kind(**{name: value for name, value in vars(parser.instantiate(values)).items() if name != "config"})
+
+
+def _lower_layers(parser: DataclassParser, recipe: str, choices: Layer) -> jsonargparse.Namespace:
+    """Return the settings that flags or keywords override: the presets or the stored run, and then the config file."""
+    config, presets = choices["config"], _preset_names(recipe)
+    file = {} if config in (None, *presets) else _config_file(Path(config), presets)
+    chosen = file | {name: value for name, value in choices.items() if value is not None}
+    if config in presets:
+        chosen["preset"] = config
+    if chosen.get("init") and choices["architecture"]:
         raise UserError("--architecture cannot be used with --init, whose model has its own")
 
+    values = parser.get_defaults()
     output = Path(chosen.get("output") or values.output)
     stored = _stored_settings(output)
     if not _continues(stored, chosen):
@@ -67,23 +96,26 @@ def parse(kind: type[Config], recipe: str, program: str, arguments: list[str]) -
         values = parser.parse_object(stored, namespace=values)
     except UserError:
         raise UserError(
-            f"{output} holds another run, whose config.yaml is not for `{program}`; choose another --output"
+            f"{output} holds another run, whose config.yaml is not for `{parser.prog}`; choose another --output"
         ) from None
+    return _overlay(parser, values, file)
+
+
+def _overlay(parser: DataclassParser, values: jsonargparse.Namespace, layer: Layer) -> jsonargparse.Namespace:
+    """Return `values` with a layer of the user's on top."""
     try:
-        values = parser.parse_object(file, namespace=values)
-    except UserError as error:  # the parser repeats a wrong value, which may hold a password
-        raise UserError(without_credentials(str(error), list(_texts_in(file)))) from None
-    values = parser.instantiate(parser.parse_args(arguments, namespace=values))
-    return kind(**{name: value for name, value in vars(values).items() if name != "config"})
+        return parser.parse_object(layer, namespace=values)
+    except UserError as error:  # The parser repeats a wrong value, which may hold a password.
+        raise UserError(without_credentials(str(error), list(_texts_in(layer)))) from None
 
 
 def _stored_settings(output: Path) -> Layer:
     """Return the settings of the run that has begun in `output`, or none if there is no such run."""
     if not (record := begun_run(output)):
         return {}
-    stored = _yaml(output / "config.yaml") if (output / "config.yaml").exists() else {}
+    stored = _read_yaml(output / "config.yaml") if (output / "config.yaml").exists() else {}
     data = stored.get("data", {}) | {"rules": record.settings["--data.rules"]}
-    return stored | {"data": data, "output": str(output)}  # the folder may have moved
+    return stored | {"data": data, "output": str(output)}  # The folder may have moved.
 
 
 def _continues(stored: Layer, chosen: Layer) -> bool:
@@ -99,22 +131,21 @@ def _preset_layers(recipe: str, chosen: Layer) -> list[Layer]:
     else:
         preset = chosen.get("preset") or "tiny"
         architecture = chosen.get("architecture") or preset
-        model = _named("models", preset, "--preset") | _named("models", architecture, "--architecture")
-    layers = [{"preset": preset, "model": model}, _named(recipe, preset, "--preset")]
+        model = _read_preset("models", preset, "--preset") | _read_preset("models", architecture, "--architecture")
+    layers = [{"preset": preset, "model": model}, _read_preset(recipe, preset, "--preset")]
     if model.get("decoder"):
-        layers.append(_named("classic", preset, "--preset"))
+        layers.append(_read_preset("classic", preset, "--preset"))
     # An objective may have settings of its own, as self-critical training has a lower rate.
     for_objective = CONFIGS / recipe / str(chosen.get("objective")) / f"{preset}.yaml"
-    return [*layers, _yaml(for_objective)] if for_objective.is_file() else layers
+    return [*layers, _read_yaml(for_objective)] if for_objective.is_file() else layers
 
 
 def _starting_settings(init: str, preset: str | None) -> tuple[Layer, str]:
     """Return the model's settings for `--init`, and the preset, which by default is that model's own."""
     spec, its_preset = read_spec(locate(init))
     preset = preset or its_preset
-    switches = {
-        name: value for name, value in _named("models", preset, "--preset").items() if name in _TRAINING_SWITCHES
-    }
+    preset_model = _read_preset("models", preset, "--preset")
+    switches = {name: value for name, value in preset_model.items() if name in _TRAINING_SWITCHES}
     return asdict(spec.architecture) | switches, preset
 
 
@@ -127,25 +158,25 @@ def _texts_in(value: object) -> Iterator[str]:
             yield from _texts_in(inner)
 
 
-def _names(folder: str) -> list[str]:
+def _preset_names(folder: str) -> list[str]:
     return sorted(path.stem for path in (CONFIGS / folder).glob("*.yaml"))
 
 
-def _named(folder: str, name: str, flag: str) -> Layer:
-    if name not in _names(folder):
-        raise UserError(f"{flag} {name} does not exist; choose one of {', '.join(_names(folder))}")
-    return _yaml(CONFIGS / folder / f"{name}.yaml")
+def _read_preset(folder: str, name: str, flag: str) -> Layer:
+    if name not in _preset_names(folder):
+        raise UserError(f"{flag} {name} does not exist; choose one of {', '.join(_preset_names(folder))}")
+    return _read_yaml(CONFIGS / folder / f"{name}.yaml")
 
 
 def _config_file(path: Path, presets: list[str]) -> Layer:
     if not path.is_file():
         raise UserError(f"--config {path} is neither a file nor a preset ({', '.join(presets)})")
-    return _yaml(path)
+    return _read_yaml(path)
 
 
-def _yaml(path: Path) -> Layer:
+def _read_yaml(path: Path) -> Layer:
     try:
-        with path.open("rb") as file:  # given a file, PyYAML does not quote the faulty line, which may hold a password
+        with path.open("rb") as file:  # Given a file, PyYAML does not quote a faulty line, with any password.
             settings = yaml.safe_load(file) or {}
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {error}") from None

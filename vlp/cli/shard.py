@@ -10,8 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from vlp.cli.columns import add_column_flags, chosen_columns
-from vlp.cli.parser import Parser, positive
+from vlp.cli.parser import Parser, add_column_flags, chosen_columns, positive
 from vlp.data.annotations import read_captions
 from vlp.data.files import IMAGE_SUFFIXES, Folder, Found
 from vlp.data.records import Captioned, Split
