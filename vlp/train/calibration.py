@@ -1,6 +1,6 @@
 """A head start for the new parts of a model, from a glance at the data.
 
-Without it, a short run would spend its first few hundred steps on learning two constants, and hardly look at the picture.
+Without it, a short run would spend its first few hundred steps on learning two constants, and ignore the image.
 """
 
 from contextlib import suppress
