@@ -14,9 +14,9 @@ from vlp.cli.models import add_model_flags, load_model, print_results
 from vlp.cli.parser import Parser, add_search_flags, decoding_flags
 from vlp.data.annotations.events import read_events
 from vlp.data.files import VIDEO_SUFFIXES, walk
+from vlp.data.names import Names
 from vlp.data.records import Event
 from vlp.errors import UserError
-from vlp.metrics.results import Names
 
 Segments = list[tuple[float, float]]
 
@@ -57,7 +57,7 @@ def _segments(given: str | None, files: list[Path]) -> Iterator[tuple[Path, floa
         yield from ((file, None, None if given is None else _parsed(given)) for file in files)
         return
     videos = read_events(Path(given))
-    names = Names({name: name.removeprefix("v_") for name in videos})
+    names = Names.of_videos(videos)
     for file in files:
         if (name := names.find(file.as_posix())) is None:
             raise UserError(f"{given} has no segments for {file}")

@@ -13,13 +13,14 @@ from vlp.cli.parser import Parser, add_column_flags, chosen_columns, print_table
 from vlp.data.annotations import read_captions, read_questions
 from vlp.data.annotations.labels import read_labels
 from vlp.data.annotations.source import report_skipped
+from vlp.data.names import Id
 from vlp.data.records import Captioned, Split
 from vlp.errors import UserError, some
 from vlp.metrics import java
 from vlp.metrics.captions import score_captions
 from vlp.metrics.diversity import score_diversity
 from vlp.metrics.objects import chair, word_f1
-from vlp.metrics.results import Id, read_answer_results, read_caption_results, read_caption_sets
+from vlp.metrics.results import read_answer_results, read_caption_results, read_caption_sets
 from vlp.metrics.ter import ter
 from vlp.metrics.vqa import score_answers
 from vlp.outputs import begins_with, claim, write_output

@@ -10,11 +10,11 @@ from typing import get_args
 from vlp.cli.parser import print_table
 from vlp.data.annotations.events import read_events
 from vlp.data.annotations.source import report_skipped
+from vlp.data.names import Names
 from vlp.data.records import Event, Split
 from vlp.errors import UserError, some
 from vlp.metrics import java
 from vlp.metrics.dense import score_dense
-from vlp.metrics.results import Names
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def _score(options: Namespace) -> None:
     annotated = [pair for file in options.references for pair in read_events(file).items()]
-    results = _results(options.results, Names({name: name.removeprefix("v_") for name, _ in annotated}))
+    results = _results(options.results, Names.of_videos(name for name, _ in annotated))
     splits = {options.split} if options.split else {video.split for name, video in annotated if name in results}
     references = defaultdict(list)
     for name, video in annotated:

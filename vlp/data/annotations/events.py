@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vlp.data.annotations.fields import as_file, as_split, as_texts
-from vlp.data.annotations.source import expecting, parse_json, read_annotations, report_skipped
+from vlp.data.annotations.source import as_records, expecting, parse_json, read_annotations, report_skipped
 from vlp.data.records import Event, Split, VideoEvents
 from vlp.errors import UserError, some
 
@@ -57,7 +57,7 @@ def _videos(document: Any) -> Iterator[tuple[str, Any, Any, Any]]:
                 yield as_file(name), None, [(one["timestamp"], one["sentence"]) for one in events], None
         case list() | {"file": _, "start": _}:  # the lines of `vlp events --json`
             by_file = defaultdict(list)
-            for line in document if isinstance(document, list) else [document]:
+            for line in as_records(document):
                 by_file[as_file(line["file"])].append(((line["start"], line["end"]), line["sentence"]))
             yield from ((name, None, rows, None) for name, rows in by_file.items())
         case _:

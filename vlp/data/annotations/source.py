@@ -66,6 +66,11 @@ def parse_json(path: Path, text: str, object_hook: Callable[[dict[str, Any]], An
     return records
 
 
+def as_records(document: Any) -> list[Any]:
+    """Return a parsed document's records. JSON Lines with a single line parses as one record, not as a list."""
+    return document if isinstance(document, list) else [document]
+
+
 def _invalid_json(path: Path, line: int, error: json.JSONDecodeError) -> UserError:
     return UserError(f"{path}, line {line}, column {error.colno}: not valid JSON ({error.msg}); mend it there")
 

@@ -21,7 +21,7 @@ from vlp.data.annotations.columns import (
 )
 from vlp.data.annotations.delimited import DELIMITERS, split_rows
 from vlp.data.annotations.fields import as_captions, as_file, as_split, as_texts, unpack_list
-from vlp.data.annotations.source import report_skipped
+from vlp.data.annotations.source import as_records, report_skipped
 from vlp.data.files import MEDIA_SUFFIXES, stem_of, suffix_of
 from vlp.data.records import CaptionRecord, Split
 from vlp.data.rules import FIRST_RULES
@@ -189,7 +189,7 @@ def is_media(name: str) -> bool:
 
 def json_table(path: Path, document: Any) -> Table:
     """The table in a list of objects, or in the one object that is a single line of JSON Lines."""
-    records = document if isinstance(document, list) else [document]
+    records = as_records(document)
     if not records or not all(isinstance(record, dict) for record in records):
         raise UserError(f'{path}: expected records such as {{"file": "a.jpg", ...}}, in a list or one a line')
     header = list({key: None for record in records for key in record})[:1000]  # more are data, not field names
