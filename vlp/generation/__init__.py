@@ -2,8 +2,8 @@
 
 `beam_search.py` has the one loop behind greedy search, beam search and sampling, and `config.py` its settings.
 `sampling.py` has what is done to each step's log-probabilities, and `constraints.py` the words that must or must not
-appear. `diversity.py` picks different captions from many. `programs.py` is constrained decoding in which a small program,
-not a search, chooses each token.
+appear. `diversity.py` picks different captions from many. `programs.py` is constrained decoding in which a small
+program, not a search, chooses each token.
 """
 
 from vlp.generation.beam_search import Hypothesis, Vocabulary, generate

@@ -129,9 +129,8 @@ class _Beams:
                 if seeds is not None:  # Each position has a random number, whether the prompt fills it or not.
                     random = np.random.default_rng((seeds[image], group))
                     uniform[image, group] = random.random(len(prompt) + decoding.max_length, np.float32)[len(prompt) :]
-        max_lengths = np.minimum(decoding.max_length, max_positions - (tokens[:, :, :1] != PADDING).sum(axis=3)).astype(
-            int
-        )
+        prompt_lengths = (tokens[:, :, :1] != PADDING).sum(axis=3)
+        max_lengths = np.minimum(decoding.max_length, max_positions - prompt_lengths).astype(int)
         done_tokens = np.full((*shape, decoding.max_length), PADDING)
         nothing = np.full_like(log_probs, -math.inf)
         arrays = (np.arange(len(prompts)), uniform, max_lengths, tokens, log_probs, done_tokens, nothing, nothing)

@@ -1,4 +1,4 @@
-"""What is done to one step's log-probabilities, [..., vocabulary]. A token is ruled out by setting its own to -inf."""
+"""What is done to one step's log-probabilities, [..., vocabulary]. A token is ruled out by setting it to -inf."""
 
 import math
 
@@ -22,7 +22,7 @@ def forbid_repeats(log_probs: Tensor, tokens: Tensor, size: int) -> None:
 
 
 def top_k(log_probs: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Return what `topk` does. On a CPU that reads one value at a time, so maxima of blocks first rule out nearly all."""
+    """Return what `topk` does. That is slow on a CPU, so the maxima of blocks first rule out most tokens."""
     blocks, device = log_probs.shape[-1] // _BLOCK, log_probs.device
     if not log_probs.is_cpu or blocks < 4 * count:
         return log_probs.topk(count)
@@ -35,7 +35,7 @@ def top_k(log_probs: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def keep_one_drawn(log_probs: Tensor, uniform: Tensor, decoding: Decoding) -> None:
-    """Rule out all tokens but one, which the random numbers `uniform` [..., 1] draw with temperature, top-k and top-p."""
+    """Rule out all tokens but one, drawn with temperature, top-k and top-p by the random `uniform` [..., 1]."""
     probs = (log_probs / decoding.temperature).softmax(dim=-1).nan_to_num_()
     tokens = None
     if decoding.top_k or decoding.top_p < 1:

@@ -1,10 +1,12 @@
 """Fast paths, as transforms that are applied to a plain network from outside.
 
 `use_fast_kernels` gives each plain layer a subclass with the same weights and results: linear layers that use oneDNN
-(`linear.py`), MLPs with a fused activation (`mlp.py`), a fused LM head loss (`lm_head.py`), and a CPU's faster attention
-and dropout. `pack_for_inference` lays weights out for oneDNN, in int8 if asked (`packed.py`). `compile_blocks` and
-`checkpoint_activations` work on whole transformer blocks (`blocks.py`). Every module is still entered through `forward`,
-so hooks fire as before. Each fast path has a test that it equals the plain one.
+(`linear.py`), MLPs with a fused activation (`mlp.py`), a fused LM head loss (`lm_head.py`), and a CPU's faster
+attention and dropout. `pack_for_inference` lays weights out for oneDNN, in int8 if asked (`packed.py`).
+`compile_blocks` and `checkpoint_activations` work on whole transformer blocks (`blocks.py`).
+
+Every module is still entered through `forward`, so hooks fire as before. Each fast path has a test that it equals the
+plain one.
 """
 
 import timm

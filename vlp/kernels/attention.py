@@ -1,4 +1,4 @@
-"""Attention on a CPU without AMX, where torch's fused bf16 kernel is two to six times slower than two plain products."""
+"""Attention on a CPU without AMX, where torch's fused bf16 kernel is two to six times slower than plain products."""
 
 import math
 from typing import Any

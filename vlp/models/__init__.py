@@ -5,7 +5,8 @@ tokens, the *prefix*. A `LanguageModel` (`language/`) reads the prefix and the t
 tokens. `masks.py` says which token may attend to which, `attention.py` applies that, and `kv_cache.py` keeps the keys
 and values during generation.
 
-`config.py` has a user's flags, and `spec.py` the sizes that a stored model is built from. `build.py` makes a network from
-either, and `convert/` maps published weights to our names. A task adds a `Head` of its own (`heads.py`). `classic/` has
-the published baselines, which share the vision encoder and the LM head. The fast paths are in `vlp.kernels`.
+`config.py` has a user's flags, and `spec.py` the sizes that a stored model is built from. `build.py` makes a network
+from either, and `convert/` maps published weights to our names. A task adds a `Head` of its own (`heads.py`).
+`classic/` has the published baselines, which share the vision encoder and the LM head. The fast paths are in
+`vlp.kernels`.
 """

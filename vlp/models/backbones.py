@@ -42,10 +42,10 @@ def measure_backbone(backbone: Any, architecture: Architecture) -> VisionEncoder
     if isinstance(backbone, VisionTransformer) and size % (patch := backbone.patch_embed.patch_size[0]):
         raise UserError(f"--model.image_size must be a multiple of {patch}, the size of {architecture.tower}'s patches")
     counter = FlopCounterMode(display=False)
+    without_onednn = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
     # The counter knows only the plain kernels.
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), sdpa_kernel(SDPBackend.MATH):
-        with torch.no_grad(), counter:
-            _, tokens, width = backbone.eval()(torch.zeros(1, 3, size, size)).shape
+    with without_onednn, sdpa_kernel(SDPBackend.MATH), torch.no_grad(), counter:
+        _, tokens, width = backbone.eval()(torch.zeros(1, 3, size, size)).shape
     class_tokens = getattr(backbone, "num_prefix_tokens", 0)
     return VisionEncoderSpec(
         width=width,

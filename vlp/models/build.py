@@ -36,8 +36,8 @@ def new_network(
 ) -> tuple[Network, Tokenizer]:
     """Build a network from pretrained parts, or from scratch.
 
-    With the widths of `stored` features, it takes those and has no vision encoder. A vocabulary from scratch has a token
-    for each common word of `texts`.
+    With the widths of `stored` features, it takes those and has no vision encoder. A vocabulary from scratch has a
+    token for each common word of `texts`.
     """
     sizes, tokenizer, weights = load_language_model(config.bert) if config.bert else _from_scratch(config, texts)
     if config.decoder and (width := config.decoder_width):

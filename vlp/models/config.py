@@ -28,7 +28,7 @@ class Architecture:
         decoder: A baseline from vlp/models/classic, in place of the unified model. --architecture sets it.
         encoder: What a baseline is shown: all visual tokens (parts), a vector for each frame, or one for each chunk of
             frames.
-        decoder_width: The hidden size of a baseline. By default it is BERT's, whose token embedding it then starts from.
+        decoder_width: The hidden size of a baseline. By default it is BERT's, whose token embedding it starts from.
     """
 
     tower: str = BUILT_IN_TOWER

@@ -39,8 +39,8 @@ class LMHead(nn.Module):
     ) -> Tensor:
         """Turn [..., width] into logits, [..., vocabulary], which are -inf for a token that is not allowed.
 
-        With `targets`, turn [targets, width] into the fp32 cross-entropy of each, under `policy` if there is one. That is
-        0 for `IGNORE_INDEX`, and for a token that is not allowed.
+        With `targets`, turn [targets, width] into the fp32 cross-entropy of each, under `policy` if there is one. That
+        is 0 for `IGNORE_INDEX`, and for a token that is not allowed.
         """
         hidden = self.transform(hidden)
         if targets is None:

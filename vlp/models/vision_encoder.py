@@ -20,7 +20,8 @@ class VisionEncoder(nn.Module):
     """Gives the backbone's class tokens, and then its grid, averaged in squares of `pool` × `pool` patches.
 
     Training may drop some of those pooled patches, as FLIP drops patches (Li et al. 2023). A plain ViT then never sees
-    them. Other backbones, and grids that the squares do not divide, are run whole, and only the language model is spared.
+    them. Other backbones, and grids that the squares do not divide, are run whole. Then only the language model has
+    less to do.
     """
 
     def __init__(self, backbone: nn.Module, spec: VisionEncoderSpec, architecture: Architecture) -> None:
@@ -73,9 +74,8 @@ class VisionEncoder(nn.Module):
 
     def _normalised(self, images: Tensor) -> Tensor:
         scale, shift = _normalisation(self.spec, images.shape[2], images.device)
-        rows = (
-            images.flatten(2).float().mul_(scale).add_(shift)
-        )  # Whole rows vectorise, and triples of channels do not.
+        # Whole rows vectorise, and triples of channels do not.
+        rows = images.flatten(2).float().mul_(scale).add_(shift)
         return rows.to(dtype_of(self)).view(images.shape).permute(0, 3, 1, 2)
 
     def _encode_whole(self, images: Tensor, pool: int) -> Tensor:

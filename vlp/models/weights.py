@@ -13,8 +13,8 @@ def load_strictly(
 ) -> None:
     """Give `network` the `weights` of `source`, as its own copies.
 
-    Weights whose names begin with one of `may_be_new` may be missing or of another shape. Those keep their initial values,
-    and the log names them. Those that begin with one of `loaded` already have their values from elsewhere.
+    Weights whose names begin with one of `may_be_new` may be missing or of another shape. Those keep their initial
+    values, and the log names them. Those that begin with one of `loaded` already have their values from elsewhere.
     """
     expected = {name: value.shape for name, value in network.stored_weights().items() if not name.startswith(loaded)}
     if unused := weights.keys() - expected.keys():

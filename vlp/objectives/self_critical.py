@@ -42,7 +42,7 @@ class SelfCritical(Objective):
         self._decoding = Decoding(sample=True, temperature=TEMPERATURE, min_length=0, max_length=max_length)
 
     def train(self, mode: bool = True) -> Self:
-        """Stay in evaluation mode. With dropout, the model that is corrected would not be the one that drew the samples."""
+        """Stay in evaluation mode, since dropout would train another model than the one that drew the samples."""
         return super().train(False)
 
     def counts(self, batch: Batch) -> dict[str, int]:

@@ -13,8 +13,8 @@ from vlp.models.network import Weights
 class WeightNames:
     """Maps each of our modules or weights to a published family's. A `#` stands for the number of a block.
 
-    Where one of ours has several of theirs, as a fused `qkv` has, their rows are stacked in that order. A weight that the
-    table lacks keeps its name, so that strict loading reports it.
+    Where one of ours has several of theirs, as a fused `qkv` has, their rows are stacked in that order. A weight that
+    the table lacks keeps its name, so that strict loading reports it.
     """
 
     table: Mapping[str, str | tuple[str, ...]]

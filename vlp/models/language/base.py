@@ -40,7 +40,7 @@ class LanguageModel(nn.Module):
     ) -> Tensor:
         """Return the text's last hidden states, [text tokens, width].
 
-        `prefix` is [images, visual tokens, width]. It is None in a decoding step, where `cache` holds its keys and values.
+        `prefix` is [images, visual tokens, width]. It is None in a decoding step, where `cache` stands in for it.
         """
         hidden = self.dropout(self.embed(text) + text.conditioning)
         if prefix is not None:

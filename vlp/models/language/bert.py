@@ -13,7 +13,7 @@ Spec = LanguageModelSpec
 
 
 class Model(LanguageModel):
-    """Visual tokens get no position or segment. Each sequence's positions begin at 0, as they did in BERT's training."""
+    """Visual tokens get no position or segment. Each sequence's positions begin at 0, as in BERT's training."""
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec, (Block(spec) for _ in range(spec.depth)))
