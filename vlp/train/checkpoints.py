@@ -1,4 +1,7 @@
-"""Checkpoints: a model's folder, plus Adam's moments and the run's progress. One format for any engine and ranks."""
+"""Checkpoints. Each is a model's folder, with Adam's moments and the run's progress added.
+
+Tensors are stored whole and by parameter name, so any engine and any number of ranks can resume from one.
+"""
 
 import json
 import logging
@@ -13,11 +16,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from vlp.errors import UserError
+from vlp.formats import format_version
 from vlp.system import flush_to_disk
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has other names for its tensors, which `vlp.pretrained.store` converts.
 MOMENTS_FILE = "optimizer.safetensors"
 _STATE_FILE = "state.json"
 
@@ -26,10 +30,10 @@ Files = dict[str, bytes | dict[str, Tensor]]
 
 @dataclass
 class Progress:
-    """With the weights and moments, all of a run's state: the data's position follows from the step."""
+    """A run's state, apart from its weights and moments. The position in the data follows from the step."""
 
     step: int = 0
-    skipped_steps: int = 0  # whose gradient was not finite
+    skipped_steps: int = 0  # Their gradient was not finite.
     samples: int = 0
     bad_samples: int = 0
     best_score: float | None = None
@@ -42,8 +46,8 @@ class Checkpoint(NamedTuple):
 
 
 def save_checkpoint(root: Path, progress: Progress, files: Files, keep: int) -> None:
-    """It gets its name only when it is whole and on disk, and older ones go only after that."""
-    partial = _written(root / ".partial", files)
+    """Save a checkpoint, and keep the newest `keep`. It gets its name only when it is whole and on disk."""
+    partial = _write_folder(root / ".partial", files)
     state = {"format_version": FORMAT_VERSION, "progress": asdict(progress), "checksums": _checksums(partial)}
     (partial / _STATE_FILE).write_text(json.dumps(state, indent=1))
     flush_to_disk(partial / _STATE_FILE)
@@ -55,8 +59,8 @@ def save_checkpoint(root: Path, progress: Progress, files: Files, keep: int) -> 
 
 
 def save_model(folder: Path, files: Files) -> None:
-    """Only the weights differ from one save to the next, and `config.json`, which marks a model, arrives last."""
-    partial = _written(folder.with_name(".partial"), files)
+    """Save a model over the one before, a file at a time. `config.json` marks a folder as a model, so it goes last."""
+    partial = _write_folder(folder.with_name(".partial"), files)
     folder.mkdir(exist_ok=True)
     for name in sorted(files, key=lambda name: name == "config.json"):
         (partial / name).replace(folder / name)
@@ -65,12 +69,12 @@ def save_model(folder: Path, files: Files) -> None:
 
 
 def list_checkpoints(root: Path) -> list[Path]:
-    """Oldest first."""
+    """Return the checkpoints' folders, oldest first."""
     return sorted(root.glob("step-" + "[0-9]" * 8))
 
 
 def newest_good_checkpoint(root: Path) -> Checkpoint | None:
-    """Newer, damaged ones are named and moved aside."""
+    """Return the newest checkpoint that is whole. Damaged ones that are newer are logged and moved aside."""
     damaged: list[Path] = []
     for folder in reversed(list_checkpoints(root)):
         if progress := _verified_progress(folder):
@@ -87,18 +91,18 @@ def newest_good_checkpoint(root: Path) -> Checkpoint | None:
 
 
 def _verified_progress(folder: Path) -> Progress | None:
+    """Return a checkpoint's progress, or None if any of its files is damaged."""
     try:
         state = json.loads((folder / _STATE_FILE).read_bytes())
-        if state["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{folder} was written by a newer vlp (format {state['format_version']}); upgrade vlp")
+        format_version(state, FORMAT_VERSION, folder)
         progress = Progress(**state["progress"])
-        whole = all(_checksum(folder / name) == checksum for name, checksum in state["checksums"].items())
-        return progress if whole and folder.name == f"step-{progress.step:08d}" else None
+        is_whole = all(_checksum(folder / name) == checksum for name, checksum in state["checksums"].items())
+        return progress if is_whole and folder.name == f"step-{progress.step:08d}" else None
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
 
 
-def _written(folder: Path, files: Files) -> Path:
+def _write_folder(folder: Path, files: Files) -> Path:
     shutil.rmtree(folder, ignore_errors=True)
     try:
         folder.mkdir(parents=True)
@@ -107,7 +111,7 @@ def _written(folder: Path, files: Files) -> Path:
                 (folder / name).write_bytes(content)
             else:
                 save_file({key: value.contiguous() for key, value in content.items()}, folder / name)
-                (folder / name).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
+                (folder / name).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask.
             flush_to_disk(folder / name)
     except (OSError, SafetensorError) as error:
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""The reasons for which a run must not go on as if nothing had happened."""
+"""Guards that stop a run when too many samples are unreadable, or when its gradient is not finite for long."""
 
 import logging
 import math
@@ -17,8 +17,9 @@ _ALWAYS_ALLOWED_BAD = 10
 
 
 def check_bad_share(progress: Progress, data_size: int, limit: float) -> None:
-    """A few bad samples early on are no share yet, unless the data is hardly larger."""
-    if progress.bad_samples > max(limit * progress.samples, min(_ALWAYS_ALLOWED_BAD, data_size // 4)):
+    """Raise if over `limit` of the samples were unreadable. The first few are allowed, unless the data is tiny."""
+    always_allowed = min(_ALWAYS_ALLOWED_BAD, data_size // 4)
+    if progress.bad_samples > max(limit * progress.samples, always_allowed):
         raise UserError(
             f"{progress.bad_samples:,} of the {progress.samples:,} samples so far were unreadable, which is over "
             f"--train.max_bad_share ({limit:.0%}); the log names each one. Raise the limit to go on, or mend the data"
@@ -26,23 +27,24 @@ def check_bad_share(progress: Progress, data_size: int, limit: float) -> None:
 
 
 class GradientWatch:
-    """Reports the steps that the engine skipped. It looks only when asked, since looking makes the host wait."""
+    """This reports the steps that the engine skipped. It reads norms only in `check`, since that waits for the GPU."""
 
     def __init__(self, world: World) -> None:
         self._world = world
         self._unchecked: list[tuple[int, Tensor, list[Any]]] = []
         self._streak = 0
 
-    def add(self, step: int, norm: Tensor, keys: list[Any]) -> None:
-        self._unchecked.append((step, norm, keys))
+    def add(self, step: int, grad_norm: Tensor, keys: list[Any]) -> None:
+        self._unchecked.append((step, grad_norm, keys))
 
     @property
-    def due(self) -> bool:
+    def check_is_due(self) -> bool:
         return len(self._unchecked) >= MAX_STREAK
 
     def check(self, progress: Progress) -> None:
-        for step, norm, keys in self._unchecked:
-            if math.isfinite(norm):  # the same on every rank
+        """Count and log the steps that were skipped since the last check, and raise after too many in a row."""
+        for step, grad_norm, keys in self._unchecked:
+            if math.isfinite(grad_norm):  # Every rank has the same norm.
                 self._streak = 0
                 continue
             self._streak += 1

@@ -24,36 +24,50 @@ from vlp.train.checkpoints import MOMENTS_FILE, Files, Progress, save_checkpoint
 from vlp.train.config import TrainConfig
 from vlp.train.engines.base import EngineType
 from vlp.train.guards import GradientWatch, check_bad_share
-from vlp.train.logging import Metrics, MetricsLogger
-from vlp.train.meter import Meter
+from vlp.train.logging import Metrics, MetricsLogger, ThroughputMeter
 from vlp.train.optimizer import learning_rate
 from vlp.train.preemption import Stopped, StopRequest
 from vlp.train.run import Run
 
 log = logging.getLogger(__name__)
 
+Counts = dict[str, float]  # These say what a step holds: its pairs, its tokens, the targets of each loss, and so on.
+
+_MOST_VALIDATIONS = 50
+_LEAST_SECONDS_BETWEEN_SAVES = 60
+_TRAINING_TO_SAVING = 100  # By default a run trains this many times as long as it saves.
+
 
 @dataclass(frozen=True)
 class TrainingJob:
+    """What a recipe hands to the loop.
+
+    Args:
+        validate: Every rank calls this, and all get the same metrics.
+        best_by: `model/` keeps the weights with the highest value of this metric. Without it, it keeps the last.
+    """
+
     model: Model
     objective: Objective
     loader: Loader
-    validate: Callable[[], Metrics] | None = None  # every rank calls it, and gets the same figures
-    best_by: str | None = None  # `model/` keeps the weights with the most of this figure, or else the last
+    validate: Callable[[], Metrics] | None = None
+    best_by: str | None = None
 
 
+@torch.enable_grad()  # A notebook may have turned gradients off.
 def fit(job: TrainingJob, config: TrainConfig, run: Run, engine_type: EngineType) -> Progress:
-    """Train from the run's checkpoint, whose weights the model already has, to the end; and write `model/`."""
+    """Train to the end, and write `model/`. If the run has a checkpoint, the model must already have its weights."""
     return _Trainer(job, config, run, engine_type).train()
 
 
 class _Trainer:
     def __init__(self, job: TrainingJob, config: TrainConfig, run: Run, engine_type: EngineType) -> None:
         self.job, self.config, self.run, self.world = job, config, run, run.world
-        self.total = config.total_steps(job.loader.schedule.steps_per_epoch)
+        self.steps_per_epoch = job.loader.schedule.steps_per_epoch
+        self.total_steps = config.total_steps(self.steps_per_epoch)
+        self.eval_every = config.eval_every or max(self.steps_per_epoch, self.total_steps // _MOST_VALIDATIONS)
         self.progress = replace(run.checkpoint.progress) if run.checkpoint else Progress()
-        self.eval_every = config.eval_every or max(job.loader.schedule.steps_per_epoch, self.total // 50)
-        self.saved = self.progress.step
+        self.saved_step = self.progress.step
         self.stop = StopRequest(self.world)
         if config.activation_checkpointing:
             checkpoint_activations(job.model.network)
@@ -64,115 +78,131 @@ class _Trainer:
         if run.checkpoint:
             log.info("Resuming after step %d, from %s", self.progress.step, run.checkpoint.folder)
             self.engine.load_moments(read_tensors(run.checkpoint.folder, MOMENTS_FILE))
-        self.meter, self.watch = Meter(self.world.size), GradientWatch(self.world)
-        self.next_save = time.monotonic() + 60
+        self.meter = ThroughputMeter(self.world.size)
+        self.gradients = GradientWatch(self.world)
+        self.next_save_time = time.monotonic() + _LEAST_SECONDS_BETWEEN_SAVES
 
     def train(self) -> Progress:
-        first = self.progress.step
-        with ExitStack() as held:
-            held.enter_context(self.stop.listening())
-            journal = (
-                MetricsLogger(self.run.folder, first, self.total, self.config, held)
-                if self.world.is_main_process
-                else None
-            )
-            steps = held.enter_context(closing(self.job.loader.steps(first, self.total)))
-            timed = self.meter.timed(steps)
+        start, end = self.progress.step, self.total_steps
+        with ExitStack() as stack:
+            stack.enter_context(self.stop.listening())
+            logger = None
+            if self.world.is_main_process:
+                logger = MetricsLogger(self.run.folder, start, end, self.config, stack)
+            loading = stack.enter_context(closing(self.job.loader.steps(start, end)))
+            steps = self.meter.timed(loading)
             try:
-                for step in self.world.watchdog.watched(range(first + 1, self.total + 1)):
-                    self._advance(step, *self.stop.unless_asked(lambda: next(timed), self._count), journal)
+                for step in self.world.watchdog.watched(range(start + 1, end + 1)):
+                    batches, counts = self.stop.fetch_unless_asked(lambda: next(steps), self._count)
+                    self._advance(step, batches, counts, logger)
             except Stopped:
-                self.watch.check(self.progress)
-                self._save()
-                log.info("Stopped after step %d, which is saved; the same command goes on from here", self.saved)
-                self.stop.exit(self.saved - first)
+                self.gradients.check(self.progress)
+                self._save_checkpoint()
+                log.info("Stopped after step %d, which is saved; the same command goes on from here", self.saved_step)
+                self.stop.exit(steps_taken=self.saved_step - start)
         if self.progress.best_step is None:
-            self._export()
+            self._save_model()
         return self.progress
 
-    def _advance(self, step: int, batches: list[Batch], tally: dict[str, float], journal: MetricsLogger | None) -> None:
-        config, last = self.config, step == self.total
-        sums, norm = self._step(step, batches, tally)
-        validates = self.job.validate and (last or step % self.eval_every == 0)
-        logs = last or validates or step % config.log_every == 0
-        saves = last or (step % config.save_every == 0 if config.save_every else tally["save"])
-        if logs or saves or self.watch.due:
-            self.watch.check(self.progress)
+    def _advance(self, step: int, batches: list[Batch], counts: Counts, logger: MetricsLogger | None) -> None:
+        """Take one optimiser step, and then validate, log and save if it is time to."""
+        config, is_last = self.config, step == self.total_steps
+        loss_sums, grad_norm = self._step(step, batches, counts)
+        validates = self.job.validate and (is_last or step % self.eval_every == 0)
+        logs = is_last or validates or step % config.log_every == 0
+        save_is_due = step % config.save_every == 0 if config.save_every else counts["save_is_due"]
+        saves = is_last or save_is_due
+        if logs or saves or self.gradients.check_is_due:
+            self.gradients.check(self.progress)
         if logs:
-            figures = self._figures(sums, norm, tally) | (self._validate() if validates else {})
-            if journal:
-                journal.write(step, figures)
+            metrics = self._metrics(loss_sums, grad_norm, counts)
+            if validates:
+                metrics |= self._validate()
+            if logger:
+                logger.write(step, metrics)
         if saves:
-            self._save()
-        if journal:
-            journal.advance()
+            self._save_checkpoint()
+        if logger:
+            logger.advance()
 
-    def _count(self, batches: list[Batch]) -> dict[str, float]:
-        """What this rank has in a step, and whether it thinks a checkpoint is due."""
-        tally: Counter[str] = Counter()
+    def _count(self, batches: list[Batch]) -> Counts:
+        """Return what this rank has in a step, and whether a checkpoint is due by its clock."""
+        counts: Counter[str] = Counter()
         for batch in batches:
             for fault in batch.faults:
                 log.warning("left out %s", fault)
-            tally.update({f"{name}_count": count for name, count in self.job.objective.counts(batch).items()})
-            tally.update(pairs=batch.pairs, tokens=batch.tokens, unknown_tokens=batch.unknown_tokens)
-            tally.update(truncated_tokens=batch.truncated_tokens)
-            tally.update(good=len(batch.keys) - batch.keys.count(None), bad=len(batch.faults))
-            tally.update(flops=round(self.job.objective.flops(batch)))
-        return {**tally, "wait": self.meter.last_wait, "save": time.monotonic() > self.next_save}
+            counts.update({f"{name}_count": count for name, count in self.job.objective.counts(batch).items()})
+            counts.update(
+                pairs=batch.pairs,
+                tokens=batch.tokens,
+                unknown_tokens=batch.unknown_tokens,
+                truncated_tokens=batch.truncated_tokens,
+                good_samples=len(batch.keys) - batch.keys.count(None),
+                bad_samples=len(batch.faults),
+                flops=round(self.job.objective.flops(batch)),
+            )
+        return {**counts, "data_wait": self.meter.last_wait, "save_is_due": time.monotonic() > self.next_save_time}
 
-    def _step(self, step: int, batches: list[Batch], tally: dict[str, float]) -> tuple[dict[str, Tensor], Tensor]:
+    def _step(self, step: int, batches: list[Batch], counts: Counts) -> tuple[dict[str, Tensor], Tensor]:
+        """Update the weights. Return this rank's sum of each loss, and the gradient's norm."""
         progress, loader = self.progress, self.job.loader
-        progress.samples += int(tally["good"] + tally["bad"])
-        progress.bad_samples += int(tally["bad"])
+        progress.samples += int(counts["good_samples"] + counts["bad_samples"])
+        progress.bad_samples += int(counts["bad_samples"])
         check_bad_share(progress, len(loader.source), self.config.max_bad_share)
-        _seed_dropout(int(generator(loader.seed, Purpose.DROPOUT, step, self.world.rank).integers(2**63)))
-        sums, norm = self.engine.step(batches, tally["loss_count"], learning_rate(step, self.total, self.config))
-        self.watch.add(step, norm, [key for batch in batches for key in batch.keys if key is not None])
-        self.meter.add(tally)
+        random = generator(loader.seed, Purpose.DROPOUT, step, self.world.rank)
+        _seed_dropout(int(random.integers(2**63)))
+        rate = learning_rate(step, self.total_steps, self.config)
+        loss_sums, grad_norm = self.engine.step(batches, counts["loss_count"], rate)
+        self.gradients.add(step, grad_norm, [key for batch in batches for key in batch.keys if key is not None])
+        self.meter.add(counts)
         progress.step = step
-        return sums, norm
+        return loss_sums, grad_norm
 
-    def _figures(self, sums: dict[str, Tensor], norm: Tensor, tally: dict[str, float]) -> Metrics:
-        totals, step = self.world.total({name: value.item() for name, value in sums.items()}), self.progress.step
+    def _metrics(self, loss_sums: dict[str, Tensor], grad_norm: Tensor, counts: Counts) -> Metrics:
+        totals = self.world.total({name: value.item() for name, value in loss_sums.items()})
         return {
-            **{name: total / max(1, tally[f"{name}_count"]) for name, total in totals.items()},
-            "learning_rate": learning_rate(step, self.total, self.config),
-            "grad_norm": norm.item(),
-            "epoch": step / self.job.loader.schedule.steps_per_epoch,
+            **{name: total / max(1, counts[f"{name}_count"]) for name, total in totals.items()},
+            "learning_rate": learning_rate(self.progress.step, self.total_steps, self.config),
+            "grad_norm": grad_norm.item(),
+            "epoch": self.progress.step / self.steps_per_epoch,
             "samples": self.progress.samples,
             "bad_samples": self.progress.bad_samples,
             **self.meter.read(),
         }
 
     def _validate(self) -> Metrics:
+        """Return the validation metrics, and save the model if it is the best so far."""
         assert self.job.validate
+        progress = self.progress
         with self.meter.paused("validating"):
             self.job.objective.eval()
             with torch.no_grad(), self.engine.precision():
-                figures = self.job.validate()
+                metrics = self.job.validate()
             self.job.objective.train()
-            score = figures[self.job.best_by] if self.job.best_by else None
-            if score is not None and (self.progress.best_score is None or score >= self.progress.best_score):
-                self.progress.best_score, self.progress.best_step = score, self.progress.step
-                self._export()
-        return {f"val_{name}": value for name, value in figures.items()}
+            score = metrics[self.job.best_by] if self.job.best_by else None
+            if score is not None and (progress.best_score is None or score >= progress.best_score):
+                progress.best_score, progress.best_step = score, progress.step
+                self._save_model()
+        return {f"val_{name}": value for name, value in metrics.items()}
 
     def _model_files(self) -> Files:
         return {WEIGHTS: self.engine.weights(), **model_files(self.job.model)}
 
-    def _export(self) -> None:
+    def _save_model(self) -> None:
         files = self._model_files()
         self.world.run_on_main_process(lambda: save_model(self.run.folder / "model", files))
 
-    def _save(self) -> None:
-        if self.saved == self.progress.step:
+    def _save_checkpoint(self) -> None:
+        if self.saved_step == self.progress.step:
             return
-        began, self.saved = time.monotonic(), self.progress.step
+        began = time.monotonic()
         with self.meter.paused("saving"):
             files = self._model_files() | {MOMENTS_FILE: self.engine.moments()}
             root, keep = self.run.folder / "checkpoints", self.config.keep_checkpoints
             self.world.run_on_main_process(lambda: save_checkpoint(root, self.progress, files, keep))
-        self.next_save = time.monotonic() + max(60, 100 * (time.monotonic() - began))
+        ended = time.monotonic()
+        self.saved_step = self.progress.step
+        self.next_save_time = ended + max(_LEAST_SECONDS_BETWEEN_SAVES, _TRAINING_TO_SAVING * (ended - began))
 
 
 def _should_compile(asked: bool | None, world: World) -> bool:
@@ -192,7 +222,7 @@ def _should_compile(asked: bool | None, world: World) -> bool:
 
 
 def _seed_dropout(seed: int) -> None:
-    """`torch.manual_seed` also queues a call for every kind of device that is not in use, which adds up over a run."""
+    """Seed the generators in use. `torch.manual_seed` would queue a call for each unused kind of device, every step."""
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)

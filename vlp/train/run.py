@@ -1,4 +1,4 @@
-"""A run's output folder: whose it is, and how far it has come."""
+"""A run's output folder: which run it belongs to, and how far that run has come."""
 
 import json
 import logging
@@ -15,6 +15,7 @@ from vlp.data.rules import FIRST_RULES
 from vlp.data.shards.redact import redacted
 from vlp.distributed.world import World
 from vlp.errors import UserError
+from vlp.formats import format_version
 from vlp.outputs import claim_folder
 from vlp.pretrained.loading import locate
 from vlp.settings import fixed_settings
@@ -29,24 +30,28 @@ _RESULTS = (
     *("config.yaml", "metrics.jsonl", "checkpoints", "model", "model.safetensors", ".start", ".partial"),
     *("predictions", "scores.json", "summary.json", "report.html"),
 )
-_WEIGHT_PIECES = 1024  # that are read of each file of the starting model, 4 MB in all
+_WEIGHT_PIECES = 1024  # This many pieces of each file of the starting model are fingerprinted, 4 MB in all.
 
 
 class Record(NamedTuple):
     """What `run.json` holds. A folder that has one is vlp's, with all the results in it."""
 
     finished: bool
-    settings: dict[str, Any]  # all that must stay the same: settings by their flags, and the data's fingerprints
+    settings: dict[str, Any]  # These must stay the same: the settings by their flags, and the data's fingerprints.
 
 
 @dataclass(frozen=True)
 class Run:
+    """An output folder that this process has claimed, with the checkpoint to resume from if there is one."""
+
     folder: Path
     world: World
     finished: bool
     checkpoint: Checkpoint | None
 
     def finish(self) -> None:
+        """Record that the run has finished, so that the same command leaves it alone."""
+
         def mark() -> None:
             record = read_record(self.folder)
             assert record
@@ -59,26 +64,29 @@ class Run:
 def open_run(folder: Path, config: Any, data: dict[str, str], world: World) -> Iterator[Run]:
     """Claim the folder for a new run, or for the same run again.
 
-    `data` says, by flag, what the data is wherever it lies. It must match, like the starting weights and every setting
-    that is not `free`.
+    `data` has the fingerprints of the data, by flag. To resume, they must match those of the earlier run. So must the
+    starting weights, and every setting that is not marked `may_change_on_resume`.
     """
-    with ExitStack() as held:
+    with ExitStack() as stack:
+        stack.callback(world.watchdog.forget_loops)
 
         def claim() -> tuple[bool, Checkpoint | None]:
             settings = _plain(fixed_settings(config) | data | _starting_weights(config.init))
-            _same_run(folder, settings)  # before anything is written into it
-            held.enter_context(locked(folder))
+            _same_run(folder, settings)  # This refuses another's folder before the lock is written into it.
+            stack.enter_context(locked(folder))
             earlier = _same_run(folder, settings)
             if earlier and earlier.finished:
                 log.info("%s is already finished; nothing was changed", folder)
                 return True, None
             checkpoint = newest_good_checkpoint(folder / "checkpoints")
-            _write_record(folder, Record(False, (earlier.settings if earlier else {}) | settings))
+            earlier_settings = earlier.settings if earlier else {}
+            _write_record(folder, Record(finished=False, settings=earlier_settings | settings))
             as_yaml = yaml.safe_dump(_without_credentials(_plain(asdict(config))), sort_keys=False, allow_unicode=True)
             write_atomically(folder / "config.yaml", as_yaml.encode())
             return False, checkpoint
 
-        yield Run(folder, world, *world.run_on_main_process(claim))
+        finished, checkpoint = world.run_on_main_process(claim)
+        yield Run(folder, world, finished, checkpoint)
 
 
 def read_record(folder: Path) -> Record | None:
@@ -88,9 +96,7 @@ def read_record(folder: Path) -> Record | None:
         return None
     try:
         stored = json.loads(path.read_bytes())
-        version = int(stored["format_version"])
-        if version > FORMAT_VERSION:
-            raise UserError(f"{folder} was written by a newer vlp (format {version}); upgrade vlp")
+        version = format_version(stored, FORMAT_VERSION, folder)
         record = Record(bool(stored["finished"]), dict(stored["settings"]))
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged, or is not vlp's; restore it, or choose another --output") from None
@@ -129,7 +135,7 @@ def _starting_weights(init: Path | None) -> dict[str, str]:
         return {}
     try:
         files = sorted(locate(init).glob("model*.safetensors"))
-    except UserError:  # the folder has been emptied
+    except UserError:  # The folder has been emptied.
         return {}
     fingerprints = [file_fingerprint(file, _WEIGHT_PIECES) for file in files]
     return {"the content of --init": short_digest(fingerprints)} if files else {}
@@ -141,6 +147,7 @@ def _without_credentials(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
+    """Return `value` as JSON would give it back, with strings for paths and lists for tuples."""
     return json.loads(json.dumps(value, default=str))
 
 
