@@ -9,9 +9,10 @@ from pathlib import Path
 from tqdm import tqdm
 
 from vlp.cli.parser import Parser, positive
-from vlp.data.download.client import PRIVATE, SUCCESS, Limits, is_passing
+from vlp.data.download.client import SUCCESS, Limits
 from vlp.data.download.links import read_links
 from vlp.data.download.shards import Settings, download
+from vlp.data.fetching import PRIVATE, is_transient
 from vlp.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ def main(arguments: list[str]) -> None:
     print(f"{images:,} of {total:,} links gave an image, and {total - images:,} were dead")
     for reason, count in outcomes.most_common():
         print(f"{count:>12,}  {reason}")
-    if passing := sum(count for reason, count in outcomes.items() if is_passing(reason)):
+    if passing := sum(count for reason, count in outcomes.items() if is_transient(reason)):
         log.info("%s links may be dead only for now; the same command tries them again", f"{passing:,}")
     if not images:
         remedy = "--allow_private follows links into your own network" if outcomes[PRIVATE] else "check the network"

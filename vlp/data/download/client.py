@@ -8,30 +8,18 @@ from typing import Any
 
 import aiohttp
 
+from vlp.data.fetching import NOT_A_LINK, PRIVATE, TOO_LARGE, FetchError, as_fetch_errors, is_transient, status_error
 from vlp.version import __version__
 
 SUCCESS = "success"
-PRIVATE, TIMED_OUT, UNREACHABLE, BROKEN = "private address", "timed out", "cannot connect", "broken transfer"
 _OPT_OUTS = {"noai", "noimageai", "noindex", "noimageindex", "none"}
 _CRAWLER = re.compile(r"\s*(?!max-|unavailable_after)([a-z*][\w-]*)\s*:")
 _TRANSLATED = ipaddress.ip_network("64:ff9b::/96")  # NAT64
 
 
-class Dead(Exception):
-    """A link that gives no image. The reason is one of a few, so that they can be counted."""
-
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
-
-
-def is_passing(reason: str) -> bool:
-    """Return whether a link that was dead for this reason may be alive a moment later."""
-    return reason in (TIMED_OUT, UNREACHABLE, BROKEN, "HTTP 408", "HTTP 429") or reason.startswith("HTTP 5")
-
-
 def may_work_later(reason: str) -> bool:
     """Return whether another run may get the image: after an outage, or with --allow_private."""
-    return is_passing(reason) or reason == PRIVATE
+    return is_transient(reason) or reason == PRIVATE
 
 
 @dataclass(frozen=True)
@@ -52,36 +40,25 @@ def open_session(limits: Limits) -> aiohttp.ClientSession:
 
 
 async def fetch(session: aiohttp.ClientSession, url: str, limits: Limits) -> bytes:
+    """Return the file at `url` after one attempt, or raise `FetchError`."""
     if not url.lower().startswith(("http://", "https://")):
-        raise Dead("not a web link")
-    try:
+        raise FetchError(NOT_A_LINK)
+    with as_fetch_errors():
         async with session.get(url) as reply:
             return await _body(reply, limits.max_bytes)
-    except TimeoutError:
-        raise Dead(TIMED_OUT) from None
-    except aiohttp.ClientSSLError:
-        raise Dead("bad certificate or TLS") from None
-    except aiohttp.ClientConnectorError as error:
-        raise Dead(PRIVATE) if PRIVATE in str(error.os_error) else Dead(UNREACHABLE) from None
-    except (aiohttp.TooManyRedirects, aiohttp.RedirectClientError):
-        raise Dead("bad redirect") from None
-    except ValueError:
-        raise Dead("not a web link") from None
-    except (aiohttp.ClientError, OSError):
-        raise Dead(BROKEN) from None
 
 
 async def _body(reply: aiohttp.ClientResponse, max_bytes: int) -> bytes:
     if reply.status != 200:
-        raise Dead(f"HTTP {reply.status}")
+        raise status_error(reply.status, reply.reason)
     if any(map(_opts_out, reply.headers.getall("X-Robots-Tag", ()))):
-        raise Dead("opted out by X-Robots-Tag")
+        raise FetchError("opted out by X-Robots-Tag")
     body = bytearray()
     while max(len(body), reply.content_length or 0) <= max_bytes:
         if not (piece := await reply.content.readany()):
             return bytes(body)
         body += piece
-    raise Dead("too large")
+    raise FetchError(TOO_LARGE)
 
 
 def _opts_out(header: str) -> bool:

@@ -15,18 +15,9 @@ from typing import NamedTuple
 import aiohttp
 
 from vlp.data.download import earlier
-from vlp.data.download.client import (
-    SUCCESS,
-    TIMED_OUT,
-    UNREACHABLE,
-    Dead,
-    Limits,
-    fetch,
-    is_passing,
-    may_work_later,
-    open_session,
-)
+from vlp.data.download.client import SUCCESS, Limits, fetch, may_work_later, open_session
 from vlp.data.download.links import Link, LinkTable
+from vlp.data.fetching import TIMED_OUT, UNREACHABLE, FetchError, with_retries
 from vlp.data.shards.redact import without_signature
 from vlp.data.shards.writer import ShardWriter, to_jpeg, write_stats
 from vlp.errors import BadSample, UserError
@@ -84,6 +75,7 @@ class _Download:
     def __init__(self, settings: Settings, advance: Callable[[int], object], held: ExitStack) -> None:
         self._settings, self._advance, self._held = settings, advance, held
         self._decoders = held.enter_context(ThreadPoolExecutor(usable_cores()))
+        self._fetch = with_retries(fetch, pauses=[1] * settings.retries)
         self._outcomes: Counter[str] = Counter()
         self._silent_hosts: set[str] = set()
 
@@ -147,29 +139,20 @@ class _Download:
                 jpeg, outcome = await self._image(link, session), SUCCESS
                 metadata = {"url": without_signature(link.url), "key": f"{key:09d}", "status": SUCCESS}
                 shard.writer.add(key, jpeg, link.caption, metadata)
-            except Dead as dead:
-                outcome = dead.reason
+            except FetchError as error:
+                outcome = error.reason
             if not shard.is_retry:  # Hosts that were silent before say nothing about the network.
                 self._check_network(link, outcome)
             await self._note(shard, key, outcome)
 
     async def _image(self, link: Link, session: aiohttp.ClientSession) -> bytes:
         if not link.caption:
-            raise Dead("no caption")
-        body = await self._fetched(link.url, session, self._settings.retries)
+            raise FetchError("no caption")
+        body = await self._fetch(session, link.url, self._settings.limits)
         try:
             return await asyncio.wrap_future(self._decoders.submit(to_jpeg, body, self._settings.max_side))
         except BadSample:
-            raise Dead("not a readable image") from None
-
-    async def _fetched(self, url: str, session: aiohttp.ClientSession, retries: int) -> bytes:
-        try:
-            return await fetch(session, url, self._settings.limits)
-        except Dead as dead:
-            if not (is_passing(dead.reason) and retries):
-                raise
-        await asyncio.sleep(1)
-        return await self._fetched(url, session, retries - 1)
+            raise FetchError("not a readable image") from None
 
     def _check_network(self, link: Link, outcome: str) -> None:
         if outcome not in (TIMED_OUT, UNREACHABLE):

@@ -9,12 +9,12 @@ import select
 import signal
 import subprocess
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, BinaryIO, TypeVar
+from typing import BinaryIO, TypeVar
 
+from vlp.data.fetching import BROKEN, TIMED_OUT, TOO_LARGE, FetchError, as_fetch_errors, status_error, with_retries
 from vlp.data.shards.redact import HIDDEN, redacted, scrubbed
 from vlp.errors import UserError
 
@@ -28,14 +28,6 @@ DEFAULT_TIMEOUT = 60.0
 MAX_SHARD_BYTES = 100 * 10**9
 _MAX_SIDECAR_BYTES = 10**8
 _FILE_NAME = re.compile(r"""[^\s/'"=:]+\.tar(?![\w.])""", re.IGNORECASE)
-
-
-class _Broken(Exception):
-    """A transfer that may work if it is tried again."""
-
-
-class _Refused(_Broken):
-    """One that will not."""
 
 
 class _Enough(Exception):
@@ -69,7 +61,7 @@ class Remote:
         content = io.BytesIO()
         try:
             self._transfer(_limited(content, _MAX_SIDECAR_BYTES))
-        except _Broken:
+        except FetchError:
             return b""
         return content.getvalue()
 
@@ -109,20 +101,18 @@ class Remote:
             file.seek(max(0, length - 1024))
             always_so = length > 0 and lengths == [length] * (1 + len(PAUSES))
             if (length % 512 or file.read() != bytes(1024)) and not always_so:
-                raise _Broken(f"it ended after {length:,} bytes, before the end of the archive")
+                raise FetchError(BROKEN, f"it ended after {length:,} bytes, before the end of the archive")
 
         self._retried(attempt)
 
     def _retried(self, attempt: Callable[[], T]) -> T:
-        pauses = iter(PAUSES)
-        while True:
-            try:
-                return attempt()
-            except _Broken as error:
-                if (pause := next(pauses, None)) is None or isinstance(error, _Refused):
-                    raise UserError(f"cannot read {self}: {error}") from None
-                log.warning("%s: %s; trying again in %g s", self, error, pause)
-                time.sleep(pause)
+        def report(error: object, pause: float) -> None:
+            log.warning("%s: %s; trying again in %g s", self, error, pause)
+
+        try:
+            return with_retries(attempt, PAUSES, report)()
+        except FetchError as error:
+            raise UserError(f"cannot read {self}: {error}") from None
 
     def _transfer(self, sink: Sink) -> None:
         if self.address.startswith("pipe:"):
@@ -131,40 +121,43 @@ class Remote:
             asyncio.run(_get(self.address, self.timeout, sink))
 
 
-def _limited(file: BinaryIO, most: int) -> Sink:
+def _limited(file: BinaryIO, max_bytes: int) -> Sink:
+    """Return a sink that writes to `file`, and refuses to let it grow past `max_bytes`."""
+
     def write(piece: bytes) -> None:
-        if file.tell() + len(piece) > most:
-            raise _Refused(f"it is larger than {most:,} bytes")
+        if file.tell() + len(piece) > max_bytes:
+            raise FetchError(TOO_LARGE, f"it is larger than {max_bytes:,} bytes")
         try:
             file.write(piece)
         except OSError as error:
-            raise _Refused(f"{error.strerror} in {tempfile.gettempdir()}; set TMPDIR to a larger disk") from None
+            detail = f"{error.strerror} in {tempfile.gettempdir()}; set TMPDIR to a larger disk"
+            raise FetchError(TOO_LARGE, detail) from None
 
     return write
 
 
-async def _get(url: str, timeout: float, sink: Sink | None) -> Any:
-    """Returns the headers. With no `sink`, only one byte is asked for: signed links refuse HEAD."""
+def _stalled(timeout: float) -> FetchError:
+    return FetchError(TIMED_OUT, f"nothing came for {timeout:g} s (--data.remote_timeout)")
+
+
+async def _get(url: str, timeout: float, sink: Sink | None) -> Mapping[str, str]:
+    """Pass the body to `sink` and return the headers. With no sink, ask for one byte: signed links refuse HEAD."""
     import aiohttp
 
     limits = aiohttp.ClientTimeout(connect=timeout, sock_read=timeout)
-    try:
-        async with (
-            aiohttp.ClientSession(timeout=limits, trust_env=True) as session,
-            session.get(url, headers={} if sink else {"Range": "bytes=0-0"}) as reply,
-        ):
-            if not reply.ok:
-                passing = reply.status >= 500 or reply.status in (408, 429)
-                raise (_Broken if passing else _Refused)(f"the server answered {reply.status} {reply.reason}")
-            while sink and (piece := await reply.content.readany()):
-                sink(piece)
-            return reply.headers
-    except TimeoutError:
-        raise _Broken(f"nothing came for {timeout:g} s (--data.remote_timeout)") from None
-    except aiohttp.ClientError as error:
-        raise _Broken(getattr(error, "strerror", None) or f"the transfer broke ({type(error).__name__})") from None
-    except ValueError:  # its message repeats the URL
-        raise _Refused("it is not a valid URL") from None
+    with as_fetch_errors():
+        try:
+            async with (
+                aiohttp.ClientSession(timeout=limits, trust_env=True) as session,
+                session.get(url, headers={} if sink else {"Range": "bytes=0-0"}) as reply,
+            ):
+                if not reply.ok:
+                    raise status_error(reply.status, reply.reason)
+                while sink and (piece := await reply.content.readany()):
+                    sink(piece)
+                return reply.headers
+        except TimeoutError:
+            raise _stalled(timeout) from None
 
 
 def _run(command: str, timeout: float, sink: Sink) -> None:
@@ -177,15 +170,18 @@ def _run(command: str, timeout: float, sink: Sink) -> None:
             try:
                 _drain(process, timeout, sink)
             except subprocess.TimeoutExpired:
-                raise _Broken(f"nothing came for {timeout:g} s (--data.remote_timeout)") from None
+                raise _stalled(timeout) from None
             finally:
                 if process.returncode is None:
                     with suppress(ProcessLookupError):
                         os.killpg(process.pid, signal.SIGKILL)
         if process.returncode:
             complaints.seek(0)
-            said = scrubbed(complaints.read().decode(errors="replace").strip().rpartition("\n")[2], f"pipe:{command}")
-            raise _Broken(f"the command ended with status {process.returncode}" + (f" ({said})" if said else ""))
+            last_line = complaints.read().decode(errors="replace").strip().rpartition("\n")[2]
+            detail = f"the command ended with status {process.returncode}"
+            if complaint := scrubbed(last_line, f"pipe:{command}"):
+                detail += f" ({complaint})"
+            raise FetchError(BROKEN, detail)
 
 
 def _drain(process: subprocess.Popen[bytes], timeout: float, sink: Sink) -> None:
