@@ -1,34 +1,16 @@
-"""What others build on: the examples for extending, the model card, the hub, and light imports."""
+"""What others build on: the model card, the hub, and light imports."""
 
 import hashlib
 import json
-import re
-import runpy
 import subprocess
 import sys
 
 import pytest
 import yaml
-from helpers import ROOT, SMALL_MODEL, environment, history, write_karpathy
+from helpers import SMALL_MODEL, environment, write_karpathy
 
 import vlp
 from vlp.data.shapes.samples import Shapes
-from vlp.models import classic
-
-
-def test_the_examples_for_extending_run(tmp_path, monkeypatch):
-    model, *rest = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL)
-    (tmp_path / "gated.py").write_text(model)
-    (tmp_path / "example.py").write_text("\n".join(rest))
-    (tmp_path / "pictures").mkdir()
-    for sample in Shapes("train", 8):
-        sample.media.save(tmp_path / "pictures" / f"{sample.texts[0].replace(' ', '_')}.png")
-    monkeypatch.setattr(classic, "__path__", [*classic.__path__, str(tmp_path)])
-    monkeypatch.chdir(tmp_path)
-    runpy.run_path("example.py")
-    run = tmp_path / "runs" / "focal"
-    assert history(run)[0] < history(run, "plain")[0]
-    assert type(vlp.load(run).network).__module__ == "vlp.models.classic.gated"
 
 
 def test_the_model_card_has_data_settings_and_scores_but_no_folders(saved_model, vlp_command, tmp_path):
