@@ -1,4 +1,4 @@
-"""The settings of a search."""
+"""The settings of generation: `Decoding` as a model keeps them, and `DecodingConfig` as a recipe's flags."""
 
 from dataclasses import dataclass, replace
 
@@ -11,15 +11,15 @@ class Decoding:
     """How captions are written. A saved model keeps these as its defaults.
 
     Args:
-        beam_size: How many sentences are kept at each word; 1 is greedy search.
-        min_length: The fewest tokens, not counting the end token.
-        max_length: The most tokens.
-        length_penalty: A sentence scores its log-probability over its length to this power.
-        no_repeat_ngram: No run of this many tokens comes twice; 0 allows any.
-        sample: Draw each word at random, with no beams.
-        temperature: Above 1, sampling is bolder.
-        top_k: Sample among this many likeliest words; 0 is all.
-        top_p: Sample among the fewest likeliest words that hold this much probability.
+        beam_size: How many sequences are kept at each step; 1 is greedy search.
+        min_length: The fewest tokens that a caption may have, not counting the end token.
+        max_length: The most tokens that a caption may have.
+        length_penalty: Beam search divides a caption's log-probability by its length to this power.
+        no_repeat_ngram: No n-gram of this many tokens may come twice in a caption; 0 allows all repeats.
+        sample: Sample each token, instead of searching with beams.
+        temperature: Sampling divides the logits by this, so above 1 it picks unlikely tokens more often.
+        top_k: Sample among this many of the likeliest tokens; 0 allows all.
+        top_p: Sample among the fewest likeliest tokens that hold this much probability.
     """
 
     beam_size: int = 3
@@ -38,7 +38,8 @@ class Decoding:
         at_least(0, "", self, "min_length", "no_repeat_ngram", "top_k")
         at_least(1e-3, "", self, "temperature")
         within(1e-6, 1, "", self, "top_p")
-        if self.max_length and self.min_length > self.max_length:  # A recipe leaves it open until it sees the data.
+        # A recipe leaves `max_length` unset until it has seen the data.
+        if self.max_length and self.min_length > self.max_length:
             raise UserError(f"min_length ({self.min_length}) must not exceed max_length ({self.max_length})")
 
 
@@ -47,7 +48,8 @@ class DecodingConfig(Decoding):
     """How captions are written. A saved model keeps these as its defaults.
 
     Args:
-        max_length: The most tokens. By default enough for the longest text that training keeps, and at least 30.
+        max_length: The most tokens that a caption may have. By default it is enough for the longest text that training
+            keeps, and at least 30.
     """
 
     max_length: int | None = None  # type: ignore[assignment]

@@ -35,13 +35,17 @@ class LMHead(nn.Module):
         self.register_buffer("allowed_tokens", None)
 
     def forward(
-        self, hidden: Tensor, targets: Tensor | None = None, smoothing: float = 0.0, policy: Policy | None = None
+        self, hidden: Tensor | None, targets: Tensor | None = None, smoothing: float = 0.0, policy: Policy | None = None
     ) -> Tensor:
         """Turn [..., width] into logits, [..., vocabulary], which are -inf for a token that is not allowed.
 
         With `targets`, turn [targets, width] into the fp32 cross-entropy of each, under `policy` if there is one. That
         is 0 for `IGNORE_INDEX`, and for a token that is not allowed.
+
+        With no `hidden` states, return the logits of the head's prior, which are its bias: [vocabulary].
         """
+        if hidden is None:
+            return self.bias.clone()
         hidden = self.transform(hidden)
         if targets is None:
             return self._over_whole_vocabulary(self.allowed_logits(hidden))

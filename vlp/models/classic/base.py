@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from vlp.data.batch import PackedText
 from vlp.data.media.tensors import VisualFeatures
 from vlp.models.captioner import DecodingState, Policy, Prompts
-from vlp.models.classic.encoders import Seen, encoder_for
+from vlp.models.classic.encoders import EncoderOutput, encoder_for
 from vlp.models.classic.layers import normalised
 from vlp.models.lm_head import LMHead
 from vlp.models.network import Network, Weights
@@ -42,25 +42,27 @@ class Classic(Network):
         """Make the model's own layers."""
 
     @abstractmethod
-    def hidden_states(self, seen: Seen, text: PackedText) -> tuple[Tensor, Any]:
+    def hidden_states(self, encoded: EncoderOutput, text: PackedText) -> tuple[Tensor, Any]:
         """Return the output at each packed token, [packed, width], and whatever `penalty` needs."""
 
     @abstractmethod
-    def initial_state(self, seen: Seen, beams: int) -> DecodingState:
-        """Return the state of so many beams an image, before they have read any token."""
+    def initial_state(self, encoded: EncoderOutput, beams: int) -> DecodingState:
+        """Return the state of each image's `beams`, before they have read any token."""
 
     @abstractmethod
     def next_hidden_states(self, state: Any, tokens: Tensor) -> Tensor:
         """Read [images, beams] tokens, and return the output for each: [images, beams, width]."""
 
-    def penalty(self, notes: Any, losses: Tensor, seen: Seen, text: PackedText) -> Tensor | float:
+    def penalty(self, auxiliary: Any, losses: Tensor, encoded: EncoderOutput, text: PackedText) -> Tensor | float:
         """Return what training adds to the sum of `losses`."""
         return 0.0
 
-    def encode(self, visual: VisualFeatures) -> Seen:
+    def encode(self, visual: VisualFeatures) -> EncoderOutput:
+        """Return what the decoder is given of the visual features."""
         return self.projector(visual)
 
     def embed(self, tokens: Tensor) -> Tensor:
+        """Return the tokens' embeddings, normalised and after dropout."""
         return self.dropout(normalised(self.token_embedding(tokens)))
 
     def forward(
@@ -70,10 +72,10 @@ class Classic(Network):
         return self._losses(hidden, text, smoothing, policy)
 
     def loss(self, visual: VisualFeatures, text: PackedText, smoothing: float = 0.0) -> Tensor:
-        seen = self.encode(visual)
-        hidden, notes = self.hidden_states(seen, text)
+        encoded = self.encode(visual)
+        hidden, auxiliary = self.hidden_states(encoded, text)
         losses = self._losses(hidden, text, smoothing)
-        penalty = self.penalty(notes, losses, seen, text) if self.training else 0.0
+        penalty = self.penalty(auxiliary, losses, encoded, text) if self.training else 0.0
         return (losses * text.weights).sum() + penalty
 
     def prefill(self, visual: VisualFeatures, prompts: Prompts, beams: int = 1) -> tuple[DecodingState, Tensor]:
@@ -104,7 +106,7 @@ class Classic(Network):
         return self.encode(visual).pooled
 
     def flops(self, images: int, visual_tokens: int, text_tokens: int, sequences: int) -> float:
-        """Estimate it from the weights: an encoder's meet every visual token, and the decoder's every text token."""
+        """Estimate it as one use of each encoder weight a visual token, and of each decoder weight a text token."""
         sizes = {name: sum(weight.numel() for weight in layer.parameters()) for name, layer in self.named_children()}
         encoder = sizes.pop("projector") + sizes.pop("encoder", 0)
         shared = ("vision_encoder", "token_embedding", "lm_head", "heads")

@@ -7,61 +7,74 @@ from torch import Tensor, nn
 
 from vlp.models.linear import Linear
 
-Cell = tuple[Tensor, Tensor]  # an LSTM's output and its memory
+Cell = tuple[Tensor, Tensor]  # These are an LSTM's hidden state, which is its output, and its cell state.
 
 
 class Lstm(nn.Module):
+    """An LSTM cell, whose forget gate has a bias of 1 added."""
+
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
-        self.width, self.gates = width, Linear(inputs + width, 4 * width)
+        self.width = width
+        self.gates = Linear(inputs + width, 4 * width)
 
     def forward(self, inputs: list[Tensor], cell: Cell, constant: Tensor | None = None) -> Cell:
-        """`constant` is what an input that is the same at every step adds to the gates. It is projected once."""
-        gates = self.gates(torch.cat([*inputs, cell[0]], dim=-1))
-        let_in, forget, let_out, candidate = (gates if constant is None else gates + constant).chunk(4, dim=-1)
-        memory = (forget + 1).sigmoid() * cell[1] + let_in.sigmoid() * candidate.tanh()
-        return let_out.sigmoid() * memory.tanh(), memory
+        """Take one step on the concatenated `inputs`.
+
+        `constant` is added to the gates. It lets an input that is the same at every step be projected only once.
+        """
+        hidden, cell_state = cell
+        gates = self.gates(torch.cat([*inputs, hidden], dim=-1))
+        if constant is not None:
+            gates = gates + constant
+        input_gate, forget_gate, output_gate, candidate = gates.chunk(4, dim=-1)
+        cell_state = (forget_gate + 1).sigmoid() * cell_state + input_gate.sigmoid() * candidate.tanh()
+        return output_gate.sigmoid() * cell_state.tanh(), cell_state
 
     def empty(self, like: Tensor) -> Cell:
+        """Return a state of zeros, with the leading dimensions, type and device of `like`."""
         zeros = like.new_zeros(*like.shape[:-1], self.width)
         return zeros, zeros
 
     def run(self, inputs: Tensor, valid: Tensor) -> tuple[Tensor, Cell]:
-        """The outputs for [batch, steps, width], and the state after each row's last valid step."""
+        """Read [batch, steps, width], and return every step's output and the state after each row's last valid step."""
         cell, outputs = self.empty(inputs[:, 0]), []
-        for step, counts in zip(inputs.unbind(1), valid[..., None].unbind(1), strict=True):
-            output, memory = self([step], cell)
-            cell = torch.where(counts, output, cell[0]), torch.where(counts, memory, cell[1])
-            outputs.append(output)
+        for step_input, is_valid in zip(inputs.unbind(1), valid[..., None].unbind(1), strict=True):
+            hidden, cell_state = self([step_input], cell)
+            cell = torch.where(is_valid, hidden, cell[0]), torch.where(is_valid, cell_state, cell[1])
+            outputs.append(hidden)
         return torch.stack(outputs, dim=1), cell
 
 
-class Additive(nn.Module):
-    """Bahdanau's attention. `keys` projects an image's parts, once."""
+class AdditiveAttention(nn.Module):
+    """Bahdanau's attention. A decoder calls `keys` on an image's visual tokens once, and reuses the result."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.keys, self.query, self.score = Linear(width, width), Linear(width, width, False), Linear(width, 1, False)
+        self.keys = Linear(width, width)
+        self.query = Linear(width, width, bias=False)
+        self.score = Linear(width, 1, bias=False)
 
     def forward(self, query: Tensor, keys: Tensor, valid: Tensor) -> Tensor:
-        """The scores before the softmax: [images, beams, parts]."""
+        """Return the scores before the softmax: [images, beams, visual tokens]."""
         return self.scores(self.query(query), keys, valid)
 
-    def scores(self, projected: Tensor, keys: Tensor, valid: Tensor) -> Tensor:
-        scores = self.score((keys[:, None] + projected[:, :, None]).tanh())[..., 0]
+    def scores(self, projected_query: Tensor, keys: Tensor, valid: Tensor) -> Tensor:
+        """Return the scores for a query that has already passed through `self.query`."""
+        scores = self.score((keys[:, None] + projected_query[:, :, None]).tanh())[..., 0]
         return scores.masked_fill(~valid[:, None], -math.inf)
 
 
-def in_heads(x: Tensor, heads: int) -> Tensor:
-    """[batch, length, width] gives [batch, heads, length, width / heads]."""
+def split_into_heads(x: Tensor, heads: int) -> Tensor:
+    """Turn [batch, length, width] into [batch, heads, length, width / heads]."""
     return x.unflatten(2, (heads, -1)).transpose(1, 2).contiguous()
 
 
-def halves_in_heads(x: Tensor, heads: int) -> tuple[Tensor, ...]:
-    """The same for each half of the width, such as keys and values that were projected together."""
-    return tuple(in_heads(half, heads) for half in x.chunk(2, dim=2))
+def split_halves_into_heads(x: Tensor, heads: int) -> tuple[Tensor, ...]:
+    """Split each half of the width into heads, as for keys and values that were projected together."""
+    return tuple(split_into_heads(half, heads) for half in x.chunk(2, dim=2))
 
 
 def normalised(x: Tensor) -> Tensor:
-    """Layer normalisation with no weights. An LSTM's outputs start far smaller than what they are added to."""
+    """Apply a LayerNorm with no weights. An LSTM's outputs start far smaller than what they are added to."""
     return nn.functional.layer_norm(x, x.shape[-1:])

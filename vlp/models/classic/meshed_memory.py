@@ -5,51 +5,51 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from vlp.models.classic import transformer
-from vlp.models.classic.encoders import Seen
-from vlp.models.classic.layers import in_heads
+from vlp.models.classic.encoders import EncoderOutput
+from vlp.models.classic.layers import split_into_heads
 from vlp.models.linear import Linear
+from vlp.models.masks import padding_mask
 from vlp.models.spec import ModelSpec
 
 SLOTS = 40
 
 
 class MemoryLayer(transformer.EncoderLayer):
-    """The parts also attend to learned keys and values, which are the same for every image."""
+    """The visual tokens also attend to learned keys and values, which are the same for every image."""
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
         heads = spec.language_model.heads
         self.slots = nn.Parameter(0.3 * torch.randn(2, heads, SLOTS, spec.language_model.width // heads))
 
-    def context(self, x: Tensor, seen: Seen) -> tuple[Tensor, ...]:
-        *own, shown = super().context(x, seen)
-        both = (
-            torch.cat([one, slots.expand(len(x), -1, -1, -1).to(one.dtype)], dim=2)
-            for one, slots in zip(own, self.slots, strict=True)
-        )
-        return (*both, pad(shown, (0, SLOTS), value=True))
+    def keys_values_and_mask(self, x: Tensor, encoded: EncoderOutput) -> tuple[Tensor, ...]:
+        keys, values, mask = super().keys_values_and_mask(x, encoded)
+        slot_keys, slot_values = (slots.expand(len(x), -1, -1, -1).to(keys.dtype) for slots in self.slots)
+        keys, values = torch.cat([keys, slot_keys], dim=2), torch.cat([values, slot_values], dim=2)
+        return keys, values, pad(mask, (0, SLOTS), value=True)
 
 
 class MeshedLayer(transformer.DecoderLayer):
-    """The words attend to every layer of the encoder, and a gate weighs what each gives."""
+    """The text attends to every layer of the encoder, and a gate weighs what each gives."""
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
         width = spec.language_model.width
         self.gates = nn.ModuleList(Linear(2 * width, width) for _ in range(spec.architecture.depth))
 
-    def remember(self, encoded: list[Tensor]) -> transformer.Projected:
-        return tuple(one for level in encoded for one in self.cross.project(level))
+    def project_memory(self, layer_outputs: list[Tensor]) -> transformer.KeysAndValues:
+        """Return the keys and the values of the encoder's first layer, then those of its second, and so on."""
+        return tuple(tensor for output in layer_outputs for tensor in self.cross.project(output))
 
-    def look(self, x: Tensor, memory: transformer.Projected, valid: Tensor) -> Tensor:
-        query, mask = in_heads(self.cross.query(x), self.cross.heads), valid[:, None, None]
-        levels = (
-            self.cross.out(self.cross.attend(query, *pair, mask))
-            for pair in zip(memory[::2], memory[1::2], strict=True)
-        )
-        gated = [gate(torch.cat([x, one], dim=2)).sigmoid() * one for gate, one in zip(self.gates, levels, strict=True)]
+    def cross_attend(self, x: Tensor, memory: transformer.KeysAndValues, valid: Tensor) -> Tensor:
+        query, gated = split_into_heads(self.cross.query(x), self.cross.heads), []
+        for gate, keys, values in zip(self.gates, memory[::2], memory[1::2], strict=True):
+            attended = self.cross.out(self.cross.attend(query, keys, values, padding_mask(valid)))
+            gated.append(gate(torch.cat([x, attended], dim=2)).sigmoid() * attended)
         return torch.stack(gated).sum(dim=0) * len(gated) ** -0.5
 
 
 class Decoder(transformer.Decoder):
+    """The transformer baseline, with memory slots in its encoder and meshed cross-attention in its decoder."""
+
     encoder_layer, decoder_layer = MemoryLayer, MeshedLayer

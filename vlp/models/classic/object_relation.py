@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vlp.models.classic import transformer
-from vlp.models.classic.encoders import Seen
+from vlp.models.classic.encoders import EncoderOutput
 from vlp.models.linear import Linear
 from vlp.models.spec import ModelSpec
 
@@ -20,25 +20,26 @@ class GeometricLayer(transformer.EncoderLayer):
         super().__init__(spec)
         self.geometry = Linear(4 * 2 * _FREQUENCIES, spec.language_model.heads)
 
-    def context(self, x: Tensor, seen: Seen) -> tuple[Tensor, ...]:
-        keys, values, shown = super().context(x, seen)
-        weights = self.geometry(_relations(seen.boxes).to(x.dtype)).relu().permute(0, 3, 1, 2)
-        return keys, values, weights.clamp(min=1e-6).log().masked_fill(~shown, -math.inf).to(keys.dtype)
+    def keys_values_and_mask(self, x: Tensor, encoded: EncoderOutput) -> tuple[Tensor, ...]:
+        keys, values, mask = super().keys_values_and_mask(x, encoded)
+        weights = self.geometry(_relations(encoded.boxes).to(x.dtype)).relu().permute(0, 3, 1, 2)
+        score_bias = weights.clamp(min=1e-6).log().masked_fill(~mask, -math.inf)
+        return keys, values, score_bias.to(keys.dtype)
 
 
 class Decoder(transformer.Decoder):
-    """The boxes are those of stored regions, or else of the grid's cells."""
+    """The boxes are those of stored regions, or else of the pooled patches."""
 
     encoder_layer = GeometricLayer
     needs_boxes = True
 
 
 def _relations(boxes: Tensor) -> Tensor:
-    """[images, parts, parts, waves] of the logarithms of each pair's distances and ratios."""
-    middles, sizes = (boxes[..., :2] + boxes[..., 2:]) / 2, (boxes[..., 2:] - boxes[..., :2]).clamp(min=1e-3)
+    """Return Fourier features of each pair's log distances and size ratios: [images, boxes, boxes, features]."""
+    middles = (boxes[..., :2] + boxes[..., 2:]) / 2
+    sizes = (boxes[..., 2:] - boxes[..., :2]).clamp(min=1e-3)
     distances = ((middles[:, :, None] - middles[:, None]).abs() / sizes[:, :, None]).clamp(min=1e-3)
     logs = torch.cat([distances, sizes[:, None] / sizes[:, :, None]], dim=3).log()
-    angles = (100 * logs[..., None] / 1000 ** (torch.arange(_FREQUENCIES, device=boxes.device) / _FREQUENCIES)).flatten(
-        3
-    )
+    wavelengths = 1000 ** (torch.arange(_FREQUENCIES, device=boxes.device) / _FREQUENCIES)
+    angles = (100 * logs[..., None] / wavelengths).flatten(3)
     return torch.cat([angles.sin(), angles.cos()], dim=3)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from vlp.models.classic.encoders import Seen
+from vlp.models.classic.encoders import EncoderOutput
 from vlp.models.classic.layers import Lstm
 from vlp.models.classic.recurrent import Carry, Memory, Recurrent, Step
 
@@ -13,10 +13,10 @@ class Decoder(Recurrent):
     def build(self) -> None:
         self.lstm = Lstm(self.width, self.width)
 
-    def begin(self, seen: Seen) -> tuple[Memory, Carry]:
-        image = seen.pooled[:, None]
+    def begin(self, encoded: EncoderOutput) -> tuple[Memory, Carry]:
+        image = encoded.pooled[:, None]
         return (), self.lstm([image], self.lstm.empty(image))
 
-    def advance(self, word: Tensor, memory: Memory, carry: Carry) -> Step:
-        cell = self.lstm([word], carry)
+    def advance(self, token: Tensor, memory: Memory, carry: Carry) -> Step:
+        cell = self.lstm([token], carry)
         return Step(cell[0], cell)

@@ -3,28 +3,33 @@
 import torch
 from torch import Tensor
 
-from vlp.models.classic.encoders import Seen
-from vlp.models.classic.layers import Additive, Lstm
+from vlp.models.classic.encoders import EncoderOutput
+from vlp.models.classic.layers import AdditiveAttention, Lstm
 from vlp.models.classic.recurrent import Carry, Memory, Recurrent, Step
 from vlp.models.linear import Linear
 
 
 class Decoder(Recurrent):
-    """Before each word the LSTM attends to the frames. Give the paper's 3D CNN as stored features."""
+    """Before each token the LSTM attends to the frames. To use the paper's 3D CNN, give its stored features."""
 
     def build(self) -> None:
-        self.initial, self.attention = Linear(self.width, 2 * self.width), Additive(self.width)
-        self.lstm, self.deep_output = Lstm(2 * self.width, self.width), Linear(2 * self.width, self.width)
+        self.initial = Linear(self.width, 2 * self.width)
+        self.attention = AdditiveAttention(self.width)
+        self.lstm = Lstm(2 * self.width, self.width)
+        self.deep_output = Linear(2 * self.width, self.width)
 
-    def begin(self, seen: Seen) -> tuple[Memory, Carry]:
-        cell = self.initial(seen.pooled[:, None]).tanh().chunk(2, dim=2)
-        return (seen.parts, self.attention.keys(seen.parts), seen.valid), cell
+    def begin(self, encoded: EncoderOutput) -> tuple[Memory, Carry]:
+        cell = self.initial(encoded.pooled[:, None]).tanh().chunk(2, dim=2)
+        return (encoded.visual_tokens, self.attention.keys(encoded.visual_tokens), encoded.valid), cell
 
-    def advance(self, word: Tensor, memory: Memory, carry: Carry) -> Step:
-        parts, keys, valid = memory
-        context, notes = self.context(self.attention(carry[0], keys, valid), parts, carry[0])
-        cell = self.lstm([word, context], carry)
-        return Step(word + self.deep_output(torch.cat([cell[0], context], dim=2)), cell, notes)
+    def advance(self, token: Tensor, memory: Memory, carry: Carry) -> Step:
+        visual_tokens, keys, valid = memory
+        scores = self.attention(carry[0], keys, valid)
+        context, auxiliary = self.context(scores, visual_tokens, carry[0])
+        hidden, cell_state = self.lstm([token, context], carry)
+        output = token + self.deep_output(torch.cat([hidden, context], dim=2))
+        return Step(output, (hidden, cell_state), auxiliary)
 
-    def context(self, scores: Tensor, parts: Tensor, state: Tensor) -> tuple[Tensor, Tensor | None]:
-        return scores.softmax(dim=2) @ parts, None
+    def context(self, scores: Tensor, visual_tokens: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return what the LSTM attends to with these `scores`, and whatever `penalty` needs of this step."""
+        return scores.softmax(dim=2) @ visual_tokens, None
