@@ -66,17 +66,25 @@ class Classic(Network):
         return self.dropout(normalised(self.token_embedding(tokens)))
 
     def forward(
-        self, visual: VisualFeatures, text: PackedText, smoothing: float = 0.0, policy: Policy | None = None
+        self,
+        visual: VisualFeatures,
+        text: PackedText,
+        smoothing: float = 0.0,
+        policy: Policy | None = None,
+        summed: bool = False,
     ) -> Tensor:
-        hidden, _ = self.hidden_states(self.encode(visual), text)
-        return self._losses(hidden, text, smoothing, policy)
-
-    def loss(self, visual: VisualFeatures, text: PackedText, smoothing: float = 0.0) -> Tensor:
+        """Return each target's cross-entropy. If `summed`, return their weighted sum, with the penalty in training."""
         encoded = self.encode(visual)
         hidden, auxiliary = self.hidden_states(encoded, text)
-        losses = self._losses(hidden, text, smoothing)
+        at_targets = self.dropout(hidden.index_select(0, text.target_indices))
+        losses = self.lm_head(at_targets, text.targets, smoothing, policy)
+        if not summed:
+            return losses
         penalty = self.penalty(auxiliary, losses, encoded, text) if self.training else 0.0
         return (losses * text.weights).sum() + penalty
+
+    def loss(self, visual: VisualFeatures, text: PackedText, smoothing: float = 0.0) -> Tensor:
+        return self(visual, text, smoothing, summed=True)
 
     def prefill(self, visual: VisualFeatures, prompts: Prompts, beams: int = 1) -> tuple[DecodingState, Tensor]:
         """Read the prompts a token at a time. A baseline only captions, so they are all of one length."""
@@ -112,7 +120,3 @@ class Classic(Network):
         shared = ("vision_encoder", "token_embedding", "lm_head", "heads")
         decoder = sum(size for name, size in sizes.items() if name not in shared)
         return 2 * (images * visual_tokens * encoder + text_tokens * decoder)
-
-    def _losses(self, hidden: Tensor, text: PackedText, smoothing: float, policy: Policy | None = None) -> Tensor:
-        at_targets = self.dropout(hidden.index_select(0, text.target_indices))
-        return self.lm_head(at_targets, text.targets, smoothing, policy)
