@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from vlp.data.media.tensors import VisualFeatures
+from vlp.decoding import Decoding
 from vlp.generation import sampling
-from vlp.generation.config import Decoding
 from vlp.generation.constraints import Constraints
 from vlp.generation.sampling import PADDING
 from vlp.models.captioner import Captioner, Prompts

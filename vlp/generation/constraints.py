@@ -13,8 +13,8 @@ from torch import Tensor
 
 from vlp.data.text.cleaning import word_pattern
 from vlp.data.text.tokenizer import Tokenizer
+from vlp.decoding import Decoding
 from vlp.errors import UserError
-from vlp.generation.config import Decoding
 
 MAX_INCLUDED, MAX_EXCLUDED = 16, 1000
 _LEAST_LOG_PROB = -20.0  # A token of an included word gets at least this, even if the model would never write it.

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from vlp.generation.config import Decoding
+from vlp.decoding import Decoding
 
 PADDING = -1
 _BLOCK = 64

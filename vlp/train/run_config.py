@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vlp.data.config import DataConfig
+from vlp.decoding import DecodingConfig
 from vlp.errors import UserError
-from vlp.generation.config import DecodingConfig
 from vlp.models.config import BUILT_IN_TOWER, ModelConfig
 from vlp.settings import may_change_on_resume
 from vlp.train.config import TrainConfig
