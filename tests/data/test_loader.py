@@ -12,25 +12,23 @@ from vlp.data.loader import Loader, PatchDrop, Share
 from vlp.data.media.processor import ImageProcessor
 from vlp.data.media.sources import Deferred
 from vlp.data.sample import ListSource, Sample
-from vlp.data.shapes import WORDS
 from vlp.data.shards.listing import list_shards
 from vlp.data.shards.source import ShardSource
 from vlp.data.text.sequences import CaptionProcessor
 from vlp.data.text.tokenizer import Tokenizer
 
-COUNTS, BATCH, STEPS = [17, 6], 6, 8  # two passes
+COUNTS, BATCH, STEPS = [17, 6], 6, 8  # This makes two epochs.
 
 
 def loader(folder, share):
-    writer = CaptionProcessor(Tokenizer.spelling(WORDS), 40, per_image=2, bidirectional_share=0.25)
+    text_processor = CaptionProcessor(Tokenizer.spelling(WORDS), 40, per_image=2, bidirectional_share=0.25)
     source = ShardSource(list_shards(str(folder)), BATCH, seed=3)
-    return Loader(
-        source, ImageProcessor(16), writer, 3, BATCH, share, seed=3, augment=True, drop=PatchDrop(4, 2, until_step=6)
-    )
+    drop = PatchDrop(4, 2, until_step=6)
+    return Loader(source, ImageProcessor(16), text_processor, BATCH, share, seed=3, augment=True, drop=drop)
 
 
 def steps_seen(folder, ranks=1, workers=0, micro_batch_size=BATCH, first=0):
-    """For each step and sample: its number, pixels, kept cells and tokens."""
+    """Return each sample's number, pixels, kept patches and tokens, step by step."""
     by_rank = [
         loader(folder, Share(micro_batch_size, rank, ranks, workers)).steps(first, STEPS) for rank in range(ranks)
     ]
@@ -39,7 +37,7 @@ def steps_seen(folder, ranks=1, workers=0, micro_batch_size=BATCH, first=0):
             (
                 int(key.rpartition(":")[2]),
                 batch.inputs.values[row].tolist(),
-                None if batch.inputs.cells is None else batch.inputs.cells[row].tolist(),
+                None if batch.inputs.kept_patches is None else batch.inputs.kept_patches[row].tolist(),
                 batch.text.tokens[batch.text.rows[row][batch.text.sequence_ids[row] >= 0]].tolist(),
             )
             for batches in step
@@ -56,7 +54,7 @@ def shards(tmp_path_factory):
     return write_shapes_shards(tmp_path_factory.mktemp("shards"), COUNTS)
 
 
-def test_each_sample_is_seen_once_a_pass_in_a_new_order(shards):
+def test_each_sample_is_seen_once_an_epoch_in_a_new_order(shards):
     steps = steps_seen(shards)
     first, second = ([sample[0] for step in half for sample in step] for half in (steps[:4], steps[4:]))
     assert sorted(first) == sorted(second) == list(range(23))
@@ -81,17 +79,17 @@ def test_the_last_steps_see_every_patch(shards):
 def test_a_bad_sample_is_named_and_nothing_after_it_shifts(shards, tmp_path):
     dirty = write_shapes_shards(tmp_path, COUNTS, broken={4})
     assert steps_seen(dirty) == [[sample for sample in step if sample[0] != 4] for step in steps_seen(shards)]
-    (fault,) = [fault for batch in loader(dirty, Share(BATCH)).one_pass() for fault in batch.faults]
+    (fault,) = [fault for batch in loader(dirty, Share(BATCH)).one_epoch() for fault in batch.faults]
     assert "00000.tar:4: not an image" in fault
 
 
 def test_images_travel_as_bytes(shards):
-    assert next(loader(shards, Share(BATCH)).one_pass()).inputs.values.dtype == torch.uint8
+    assert next(loader(shards, Share(BATCH)).one_epoch()).inputs.values.dtype == torch.uint8
 
 
 def test_workers_do_not_each_grow_a_copy_of_the_annotations():
     def growth(source):
-        """What a forked process comes to own by reading the second half of the samples."""
+        """Return how much private memory a forked process gains by reading the second half of the samples."""
         reader, writer = multiprocessing.Pipe()
 
         def read_all():

@@ -17,18 +17,18 @@ def test_each_source_is_read_in_its_own_order_with_no_gap_and_at_its_share(weigh
     located = [mixture.locate(position) for position in range(200 * batch_size)]
     assert len(set(located)) == len(located)
     for source, weight in enumerate(weights):
-        own = sorted(position for index, position in located if index == source)
-        assert len(own) == pytest.approx(len(located) * weight / sum(weights), abs=len(weights))
-        settled = max(0, len(own) - batch_size)  # only its latest row may be begun and not finished
-        assert own[:settled] == list(range(settled))
+        positions = sorted(position for index, position in located if index == source)
+        assert len(positions) == pytest.approx(len(located) * weight / sum(weights), abs=len(weights))
+        settled = max(0, len(positions) - batch_size)  # Only its latest row may be begun and not finished.
+        assert positions[:settled] == list(range(settled))
 
 
 def test_a_small_source_repeats_only_when_all_of_it_has_been_seen():
     small, large = ([Sample(f"{name}{n}", b"", ()) for n in range(size)] for name, size in (("s", 10), ("l", 70)))
     mixture = Mixture([ListSource(small, 0), ListSource(large, 0)], [Fraction(1), Fraction(1)], 8)
     seen = Counter(mixture.read(epoch, place).key for epoch in range(7) for place in range(len(mixture)))
-    assert {seen[one.key] for one in small} == {28}
-    assert {seen[one.key] for one in large} == {4}
+    assert {seen[sample.key] for sample in small} == {28}
+    assert {seen[sample.key] for sample in large} == {4}
 
 
 def test_a_mixture_resumes_exactly_and_only_with_its_weights(vlp_command, tmp_path):

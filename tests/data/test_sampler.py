@@ -10,7 +10,7 @@ quick = settings(max_examples=60, deadline=None, derandomize=True)
 
 @quick
 @given(st.lists(st.integers(1, 700), min_size=1, max_size=6), st.integers(1, 300), st.integers(0, 3))
-def test_a_pass_has_every_sample_once(counts, batch_size, epoch):
+def test_an_epoch_has_every_sample_once(counts, batch_size, epoch):
     order = LaneOrder(counts, batch_size, seed=1, epoch=epoch)
     seen = sorted(order.locate(place) for place in range(sum(counts)))
     assert seen == [(shard, number) for shard, count in enumerate(counts) for number in range(count)]
@@ -28,7 +28,7 @@ def test_any_number_of_parts_make_up_the_same_steps(samples, batch_size, parts):
 
 
 @pytest.mark.parametrize("counts", [[2000], [100] * 20])
-def test_each_pass_and_seed_makes_other_batches(counts):
+def test_each_epoch_and_seed_makes_other_batches(counts):
     def first_batch(seed, epoch):
         order = LaneOrder(counts, 32, seed, epoch)
         return {order.locate(place) for place in range(32)}

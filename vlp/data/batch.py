@@ -1,5 +1,6 @@
-"""A batch: its images, and all of their sequences packed end to end."""
+"""A batch holds its images, and all of their token sequences packed end to end."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -16,10 +17,10 @@ Tensors = TypeVar("Tensors", bound=tuple[Any, ...])
 
 
 class PackedText(NamedTuple):
-    """The sequences of a batch, in two arrangements.
+    """This holds the token sequences of a batch in two arrangements.
 
-    Linear layers read the packed tokens, so they spend nothing on padding. Attention reads one row for each image, which
-    holds that image's sequences end to end.
+    Linear layers read the packed tokens, so they spend nothing on padding. Attention reads one row for each image,
+    which holds that image's sequences end to end.
     """
 
     tokens: Tensor  # [packed]
@@ -34,10 +35,12 @@ class PackedText(NamedTuple):
 
     @property
     def sequence_of_targets(self) -> Tensor:
+        """Return [targets], the number of the sequence that each target belongs to."""
         return self.sequence_ids.flatten()[self.places[self.target_indices]]
 
     @property
     def image_of_tokens(self) -> Tensor:
+        """Return [packed], the number of the image that each token belongs to."""
         return self.places // self.rows.shape[1]
 
     def in_rows(self, packed: Tensor) -> Tensor:
@@ -51,7 +54,7 @@ class PackedText(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """One micro-batch. An unreadable sample keeps its slot, with None for its key and no texts."""
+    """This is one micro-batch. An unreadable sample keeps its slot, with None for its key and no texts."""
 
     inputs: Inputs
     text: Any  # This is a `PackedText`, unless the task packs its sequences in a way of its own.
@@ -86,7 +89,8 @@ def pack(by_image: Sequence[Sequence[TokenSequence]]) -> PackedText:
     sequence_ids[filled] = np.repeat(np.arange(len(sequences)), lengths)
 
     targets = np.array([target for sequence in sequences for target in sequence.targets], dtype=np.int64)
-    weights = [weight for sequence in sequences for weight in sequence.weights or [1] * len(sequence.tokens)]
+    weights_by_sequence = (sequence.weights or [1] * len(sequence.tokens) for sequence in sequences)
+    weights = list(chain.from_iterable(weights_by_sequence))
     target_indices = np.flatnonzero(targets != IGNORE_INDEX)
     return PackedText(
         tokens=_padded([token for sequence in sequences for token in sequence.tokens]),
@@ -118,9 +122,9 @@ def to_device(tensors: Tensors, device: torch.device) -> Tensors:
 
 
 def _rounded_up(size: int, least_step: int) -> int:
-    """Round a size up, since few distinct shapes keep kernels and allocators warm. A large one grows by 1/16 at most."""
+    """Round a size up, since few distinct shapes keep kernels and allocators warm. A large one gains 1/16 at most."""
     step = max(least_step, 1 << max(0, int(size).bit_length() - 5))
-    return max(step, -(-int(size) // step) * step)
+    return max(step, math.ceil(size / step) * step)
 
 
 def _padded(values: Sequence[int] | np.ndarray, filler: int = 0, dtype: type = np.int64) -> Tensor:

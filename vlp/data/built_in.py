@@ -1,4 +1,4 @@
-"""The data that a run takes where the user names none. This is the only way from training to the shapes."""
+"""A run takes the built-in data where the user names none. This file is training's only way to the shapes."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""Samples in one buffer, for forked loader workers.
+"""`Compact` keeps samples in one buffer, so that forked loader workers share them.
 
 Reading a Python object changes its reference count, so a worker would come to own a copy of every page of annotations.
 """
@@ -15,6 +15,7 @@ import numpy as np
 
 from vlp.data.media.sources import Chunks, Deferred, Segment, VideoFile
 
+# Objects of these types are pickled with their sample. Any other is kept by reference.
 _SMALL = (
     MethodType,
     BuiltinMethodType,
@@ -36,7 +37,7 @@ _SMALL = (
 
 
 class Compact(Sequence[Any]):
-    """It unpickles only what it pickled itself, in this process's memory."""
+    """This sequence rebuilds a sample when it is read. It unpickles only what it pickled itself, in memory."""
 
     def __init__(self, samples: Sequence[tuple[Any, Any, Any]], make: Callable[..., Any]) -> None:
         buffer, ends = io.BytesIO(), [0]
@@ -46,7 +47,8 @@ class Compact(Sequence[Any]):
             pickler.clear_memo()
             pickler.dump(media)
             ends.append(buffer.tell())
-        self._bytes, self._ends, self._shared, self._make = buffer.getvalue(), np.array(ends), pickler.shared, make
+        self._bytes, self._ends = buffer.getvalue(), np.array(ends)
+        self._shared, self._make = pickler.shared, make
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -54,13 +56,14 @@ class Compact(Sequence[Any]):
     def __getitem__(self, number: Any) -> Any:
         number = range(len(self))[number]
         record = io.BytesIO(self._bytes[self._ends[number] : self._ends[number + 1]])
-        (key, texts), unpickler = pickle.load(record), pickle.Unpickler(record)
+        key, texts = pickle.load(record)
+        unpickler = pickle.Unpickler(record)
         unpickler.persistent_load = self._shared.__getitem__  # type: ignore[method-assign]
         return self._make(key, unpickler.load(), texts)
 
 
 class _MediaPickler(pickle.Pickler):
-    """What many samples refer to, such as a shard or a table of features, stays as it is."""
+    """This pickler keeps by reference what many samples share, such as a shard or a table of features."""
 
     def __init__(self, buffer: io.BytesIO) -> None:
         super().__init__(buffer)

@@ -1,7 +1,7 @@
-"""A frozen tower's features, computed once.
+"""The feature cache computes a frozen vision encoder's features once.
 
-An entry is named for the content of its image, in a folder named for the tower's weights and settings. So a changed
-image or tower can only miss, and runs share what they have in common.
+An entry is named for the content of its image, in a folder named for the encoder's weights and settings. So a changed
+image or encoder can only miss, and runs share what they have in common.
 """
 
 import copy
@@ -34,6 +34,8 @@ FORMAT_VERSION = 1
 
 
 class FeatureCache:
+    """This is a folder of features, with one safetensors file for each image or clip."""
+
     def __init__(
         self,
         root: Path,
@@ -49,18 +51,19 @@ class FeatureCache:
         self._folder = root / self._encoder_digest()
 
     def fill(self, samples: Sequence[Sample], share: Share) -> Sequence[Sample]:
-        """The samples with their features in place of their pixels, or as they are if those would not fit."""
+        """Return the samples with features in place of pixels, or unchanged if the features would not fit."""
         world = self._world
-        mine = range(world.rank, len(samples), world.size)
-        entries = dict(world.gather([(place, self._entry(samples[place].media)) for place in mine]))
-        places = {entry: place for place, entry in entries.items() if entry}  # one for samples that look the same
+        my_places = range(world.rank, len(samples), world.size)
+        entries = dict(world.gather([(place, self._entry(samples[place].media)) for place in my_places]))
+        # Samples with the same content share an entry, which is computed once.
+        places = {entry: place for place, entry in entries.items() if entry}
         absent = world.run_on_main_process(
             lambda: sorted(place for entry, place in places.items() if not entry.exists())
         )
         if absent and not world.run_on_main_process(lambda: self._has_room(len(absent))):
             return samples
         if absent:
-            log.info("Computing the frozen tower's features of %d samples, into %s", len(absent), self._root)
+            log.info("Computing the frozen vision encoder's features of %d samples, into %s", len(absent), self._root)
             failed = self._compute([samples[place]._replace(key=entries[place]) for place in absent], share)
             entries = {place: None if entry in failed else entry for place, entry in entries.items()}
         # An unreadable sample stays as it is, to be named and counted when its turn comes.
@@ -70,26 +73,23 @@ class FeatureCache:
         ]
 
     def _compute(self, samples: list[Sample], share: Share) -> set[Path]:
-        """Write each sample's features to its key. Returns the keys that could not be read."""
-        tower = copy.deepcopy(self._encoder).to(self._world.device, self._dtype).eval()
+        """Write each sample's features to its key. Return the keys of the unreadable samples."""
+        encoder = copy.deepcopy(self._encoder).to(self._world.device, self._dtype).eval()
         frames = self._image_processor.frames
         loader = evaluation_loader(
             ListSource(samples), self._image_processor, share._replace(micro_batch_size=max(1, 32 // frames))
         )
         failed = []
-        shown = None if self._world.is_main_process else True
+        hide_bar = None if self._world.is_main_process else True  # With None, tqdm shows it only on a terminal.
         batches = self._world.watchdog.watched(loader.one_epoch())
-        for batch in tqdm(batches, total=loader.schedule.steps_per_epoch, disable=shown, leave=False):
+        for batch in tqdm(batches, total=loader.schedule.steps_per_epoch, disable=hide_bar, leave=False):
             with torch.no_grad():
-                visual = map_tensors(torch.Tensor.cpu, tower(batch.to(self._world.device).inputs))
+                visual = map_tensors(torch.Tensor.cpu, encoder(batch.to(self._world.device).inputs))
             for row, (place, entry) in enumerate(zip(batch.places, batch.keys, strict=False)):
                 if entry is None:
                     failed.append(samples[place].key)
                     continue
-                parts = {
-                    name: part[row : row + 1].clone() for name, part in visual._asdict().items() if part is not None
-                }
-                write_atomically(entry, save(parts))
+                write_atomically(entry, _serialised(visual, row))
         return set(self._world.gather(failed))
 
     def _has_room(self, entries: int) -> bool:
@@ -99,7 +99,8 @@ class FeatureCache:
         used = sum(file.stat().st_size for file in self._root.glob("*/*/*.safetensors"))
         if used + needed > self._limit:
             log.warning(
-                "The tower runs at every step: its features (%.1f GB, beside %.1f GB in %s) would pass --data.cache_gb",
+                "The vision encoder runs at every step: its features (%.1f GB, beside %.1f GB in %s) "
+                "would pass --data.cache_gb",
                 *(needed / 1e9, used / 1e9, self._root),
             )
         return used + needed <= self._limit
@@ -131,10 +132,17 @@ def _content_digest(media: Media) -> str:
     return hashlib.sha256(content if isinstance(content, bytes) else repr(content).encode()).hexdigest()
 
 
-@lru_cache(maxsize=1)  # a long video's segments come one after another
+@lru_cache(maxsize=1)  # A long video's segments come one after another.
 def _file_digest(path: Path, changed: int) -> str:
+    """Return a file's SHA-256. The time when it `changed` is an argument only to key the cache."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _serialised(visual: VisualFeatures, row: int) -> bytes:
+    """Return one sample of a batch as the content of a safetensors file."""
+    fields = {name: tensor for name, tensor in visual._asdict().items() if tensor is not None}
+    return save({name: tensor[row : row + 1].clone() for name, tensor in fields.items()})
 
 
 def _read(entry: Path) -> VisualFeatures:

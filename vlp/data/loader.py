@@ -1,4 +1,4 @@
-"""Deals a source's samples out to ranks and workers, as micro-batches."""
+"""The loader deals a source's samples out to ranks and workers, as micro-batches."""
 
 import gc
 import math
@@ -27,7 +27,7 @@ Packer = Callable[[Sequence[Sequence[TokenSequence]]], Any]  # This makes a batc
 
 
 class Share(NamedTuple):
-    """How this process takes its part of each step. None of it changes what a step sees."""
+    """This says how a process loads its part of each step. No field changes which samples a step has."""
 
     micro_batch_size: int
     rank: int = 0
@@ -45,6 +45,8 @@ class Share(NamedTuple):
 
 
 class PatchDrop(NamedTuple):
+    """Before `until_step`, each image keeps only `kept` of its pooled patches, which are chosen at random."""
+
     patches: int  # This is the number of pooled patches in the whole grid.
     kept: int
     until_step: int
@@ -59,6 +61,8 @@ class _Item(NamedTuple):
 
 @dataclass
 class Loader(Dataset):
+    """This is a data set of one rank's micro-batches. `batch_size` counts the samples of a step on all ranks."""
+
     source: Source
     image_processor: ImageProcessor
     text_processor: TextProcessor
@@ -75,7 +79,7 @@ class Loader(Dataset):
         self.accumulation = math.ceil(self.batch_size / self.share.ranks / self.share.micro_batch_size)
 
     def steps(self, first: int, last: int) -> Generator[list[Batch], None, None]:
-        """This rank's micro-batches for each step from `first` up to `last`. Every rank gets as many."""
+        """Yield this rank's micro-batches for each step from `first` up to `last`. Every rank gets as many."""
         if self.share.workers and isinstance(self.source, ListSource | Augmented):
             self.source.before_fork()
         loader = DataLoader(
@@ -89,7 +93,7 @@ class Loader(Dataset):
             # Forked workers share the annotations, and a step's micro-batches are all fetched ahead.
             multiprocessing_context="fork" if self.share.workers else None,
             prefetch_factor=1 + math.ceil(self.accumulation / self.share.workers) if self.share.workers else None,
-            generator=torch.Generator(),  # or starting to iterate would draw from dropout's stream
+            generator=torch.Generator(),  # Without this, starting to iterate would draw from dropout's generator.
         )
         step: list[Batch] = []
         for batch in loader:
@@ -108,9 +112,10 @@ class Loader(Dataset):
         step, part = divmod(index, self.accumulation)
         parts = self.share.ranks * self.accumulation
         epoch, places = self.schedule.micro_batch(step, self.share.rank * self.accumulation + part, parts)
+        drop = self.drop if self.drop and step < self.drop.until_step else None
         try:
-            return self._batch(epoch, places, self.drop if self.drop and step < self.drop.until_step else None)
-        except (UserError, OSError) as error:  # raised in a worker, it would arrive wrapped in a traceback
+            return self._batch(epoch, places, drop)
+        except (UserError, OSError) as error:  # If a worker raised it, it would arrive wrapped in a traceback.
             return UserError(str(error))
 
     def _batch(self, epoch: int, places: range, drop: PatchDrop | None) -> Batch:
@@ -122,10 +127,9 @@ class Loader(Dataset):
                 items[slot] = self._item(epoch, place, randoms[slot])
             except BadSample as fault:
                 faults.append(str(fault))
-        # An empty slot borrows a neighbour's picture to keep the batch's shape. With no sequence it carries no loss.
-        filler = _Item(
-            None, (), next((item.inputs for item in items if item), None) or self.image_processor.blank(), []
-        )
+        # An empty slot borrows a neighbour's image to keep the batch's shape. With no sequence it carries no loss.
+        borrowed = next((item.inputs for item in items if item), None) or self.image_processor.blank()
+        filler = _Item(key=None, texts=(), inputs=borrowed, sequences=[])
         filled = [item or filler for item in items]
         inputs = join([item.inputs for item in filled])
         if drop and isinstance(inputs, Pixels):
@@ -163,7 +167,7 @@ def evaluation_loader(
     share: Share,
     text_processor: TextProcessor = lambda texts, random: [],
 ) -> Loader:
-    """Return a loader of whole pictures with every patch, which gives each sample to exactly one rank."""
+    """Return a loader of whole images with every patch, which gives each sample to exactly one rank."""
     return Loader(source, image_processor, text_processor, share.micro_batch_size * share.ranks, share)
 
 
@@ -172,19 +176,22 @@ def _as_it_is(batch: Any) -> Any:
 
 
 def _begin_worker(worker: int) -> None:
-    gc.freeze()  # a collection would write to every object of the rank's, and so copy it
+    gc.freeze()  # A garbage collection would write to every object that the rank shares, and so copy it.
     _leave_signals_to_the_rank()
 
 
 def _leave_signals_to_the_rank() -> None:
-    """Launchers signal every descendant. A worker that died of it would bring its rank down before it has saved."""
-    if not hasattr(signal, "sigwaitinfo"):  # macOS
+    """Make this worker ignore the signals that do not come from its rank.
+
+    Launchers signal every descendant, and a worker that died of that would bring its rank down before it has saved.
+    """
+    if not hasattr(signal, "sigwaitinfo"):  # This is missing on macOS.
         return
-    numbers, rank = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}, os.getppid()
-    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    signals, rank_pid = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}, os.getppid()
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
 
     def obey_only_the_rank() -> None:
-        while signal.sigwaitinfo(numbers).si_pid != rank:
+        while signal.sigwaitinfo(signals).si_pid != rank_pid:
             pass
         os._exit(0)
 

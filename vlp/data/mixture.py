@@ -1,4 +1,4 @@
-"""Several sources in fixed shares, as a pure function of the position in the run."""
+"""A mixture draws from several sources in fixed shares, as a pure function of the position in the run."""
 
 import math
 from collections.abc import Sequence
@@ -8,9 +8,9 @@ from vlp.data.sample import Sample, Source
 
 
 class Mixture:
-    """Each source goes through its own passes, at its own pace, and every step has each one's share to a sample or two.
+    """Each source goes through its epochs at its own pace, and every step has each one's share to a sample or two.
 
-    A pass of the mixture is as many samples as all sources hold, rounded up to whole steps. A sample takes the same
+    An epoch of the mixture is as many samples as all sources hold, rounded up to whole steps. A sample takes the same
     place in the batch as it would from its source alone, so each rank still keeps to a few lanes.
     """
 
@@ -28,7 +28,10 @@ class Mixture:
         return source.read(*divmod(position, len(source)))
 
     def locate(self, position: int) -> tuple[int, int]:
-        """Which source has this position, and how many samples of its own come before."""
+        """Return which source fills this position in the run, and how many samples that source gave before.
+
+        Think of the run as a grid, with a row for each step and a column for each slot of the batch.
+        """
         width = self._batch_size
         row, column = divmod(position, width)
         for index, share in enumerate(self._shares_of_rest):

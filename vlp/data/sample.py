@@ -1,4 +1,4 @@
-"""What a loader reads from."""
+"""A loader reads `Sample`s from a `Source`. This file has the protocol and the sources that need no shards."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -15,21 +15,25 @@ from vlp.errors import BadSample
 
 
 class Sample(NamedTuple):
-    key: Any  # names it in logs and predictions
+    """One image or clip, with all of its texts."""
+
+    key: Any  # The key names the sample in logs and predictions.
     media: Media
-    texts: tuple[Any, ...]  # its captions, or its questions
+    texts: tuple[Any, ...]  # These are its captions, questions or events.
 
 
 class Source(Protocol):
+    """A data set that sets its own order. A sample's place is its index in that order, within one epoch."""
+
     def __len__(self) -> int: ...
 
     def read(self, epoch: int, place: int) -> Sample:
-        """The sample at `place` in a pass. Raises `BadSample`, with its name, if it cannot be read."""
+        """Return the sample at `place` in an epoch, or raise a `BadSample` that names it."""
         ...
 
 
 class ListSource:
-    """Samples that can be read in any order: shuffled anew for each pass, or as they are with no seed."""
+    """This source shuffles a list anew for each epoch. With no seed, it keeps the list's order."""
 
     def __init__(self, samples: Sequence[Sample], seed: int | None = None) -> None:
         self._samples, self._seed = samples, seed
@@ -38,15 +42,19 @@ class ListSource:
         return len(self._samples)
 
     def read(self, epoch: int, place: int) -> Sample:
-        return self._samples[place if self._seed is None else int(_shuffled(len(self), self._seed, epoch)[place])]
+        if self._seed is None:
+            return self._samples[place]
+        order = _shuffled(len(self), self._seed, epoch)
+        return self._samples[int(order[place])]
 
     def before_fork(self) -> None:
+        """Move the samples into one buffer, so that forked workers share their memory."""
         if isinstance(self._samples, list):
             self._samples = Compact(self._samples, Sample)
 
 
 class Augmented:
-    """Another source's samples, changed by `augment`. This is for a change of the picture that changes the text too."""
+    """This source augments whole samples, for changes that reach the text too, as a crop moves a caption's boxes."""
 
     def __init__(self, source: ListSource, augment: Callable[[Sample, np.random.Generator], Sample], seed: int) -> None:
         self._source, self._augment, self._seed = source, augment, seed
@@ -55,14 +63,15 @@ class Augmented:
         return len(self._source)
 
     def read(self, epoch: int, place: int) -> Sample:
-        return self._augment(self._source.read(epoch, place), generator(self._seed, Purpose.FRAMING, epoch, place))
+        random = generator(self._seed, Purpose.FRAMING, epoch, place)
+        return self._augment(self._source.read(epoch, place), random)
 
     def before_fork(self) -> None:
         self._source.before_fork()
 
 
 class FirstOf:
-    """The start of another source's first pass."""
+    """This source gives the first `count` samples of another's first epoch, in every epoch."""
 
     def __init__(self, source: Source, count: int) -> None:
         self._source, self._count = source, min(count, len(source))

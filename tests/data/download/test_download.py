@@ -32,7 +32,7 @@ def outcomes(tmp_path):
 
 def samples(tmp_path):
     tars = sorted(map(str, (tmp_path / "out").glob("*.tar")))
-    return {one["__key__"]: one for one in webdataset.WebDataset(tars, shardshuffle=False)}
+    return {sample["__key__"]: sample for sample in webdataset.WebDataset(tars, shardshuffle=False)}
 
 
 @pytest.mark.parametrize(

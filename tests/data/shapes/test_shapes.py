@@ -3,7 +3,6 @@ from itertools import pairwise
 
 import numpy as np
 
-from vlp.data.shapes import WORDS
 from vlp.data.shapes.motion import DIRECTIONS, captioned_clip
 from vlp.data.shapes.samples import Shapes, scene_of, share_of_things_right
 from vlp.data.shapes.scene import COLOURS, SIDE
@@ -23,9 +22,9 @@ def test_things_are_drawn_in_their_boxes():
 
 def test_captions_are_true_and_in_the_vocabulary():
     samples = list(Shapes("test", 200))
-    assert share_of_things_right((sample.key, text) for sample in samples for text in sample.texts) == 1
-    assert share_of_things_right((one.key, other.texts[0]) for one, other in pairwise(samples)) < 0.2
-    assert {word for sample in samples for text in sample.texts for word in text.split()} <= set(WORDS)
+    assert share_of_things_right((sample.key, caption.text) for sample in samples for caption in sample.texts) == 1
+    assert share_of_things_right((sample.key, other.texts[0].text) for sample, other in pairwise(samples)) < 0.2
+    assert {word for sample in samples for caption in sample.texts for word in caption.text.split()} <= set(WORDS)
 
 
 def test_relations_are_true():
@@ -33,7 +32,8 @@ def test_relations_are_true():
     for sample in Shapes("test", 100):
         things = {thing.colour: thing for thing in scene_of(sample.key).things}
         for first, relation, second in re.findall(
-            r"(\w+) \w+ (above|below|left of|right of) a (?:small |large )?(\w+)", "\n".join(sample.texts)
+            r"(\w+) \w+ (above|below|left of|right of) a (?:small |large )?(\w+)",
+            "\n".join(caption.text for caption in sample.texts),
         ):
             across, down = things[first].x - things[second].x, things[first].y - things[second].y
             assert {"above": -down, "below": down, "left of": -across, "right of": across}[relation] > 0
@@ -45,4 +45,4 @@ def test_a_clip_moves_the_way_its_caption_says():
     for sample in Shapes("test", 30, captioned_clip):
         colour = sample.media.scene.things[0].colour
         first, last = (box_of(frame, colour) for frame in sample.media.frames([0, 0.99], None))
-        assert tuple((last - first)[:2].round(1).clip(-0.1, 0.1) * 10) == DIRECTIONS[sample.texts[0].split()[-1]]
+        assert tuple((last - first)[:2].round(1).clip(-0.1, 0.1) * 10) == DIRECTIONS[sample.texts[0].text.split()[-1]]

@@ -16,11 +16,15 @@ from vlp.errors import BadSample, UserError
 JPEG = encoded()
 
 
+def texts(sample):
+    return tuple(caption.text for caption in sample.texts)
+
+
 def captions_by_key(path):
     shard = Shard(path)
     samples = [shard.read(number) for number in range(len(shard))]
     assert all(present(sample.media) == JPEG for sample in samples)
-    return {sample.key.removeprefix(f"{path}:"): sample.texts for sample in samples}
+    return {sample.key.removeprefix(f"{path}:"): texts(sample) for sample in samples}
 
 
 def walked(path):
@@ -99,9 +103,10 @@ def test_a_repeated_key_loses_no_sample(tmp_path):
 
 def test_the_real_shard_reads_as_webdataset_reads_it(real_data):
     path = real_data / "conceptual_captions" / "cc12m-train-0000.tar"
-    stock = [(one["jpg"], (one["txt"].decode(),)) for one in webdataset.WebDataset(str(path), shardshuffle=False)]
+    records = webdataset.WebDataset(str(path), shardshuffle=False)
+    stock = [(record["jpg"], (record["txt"].decode(),)) for record in records]
     shard = Shard(path)
-    assert [(present(sample.media), sample.texts) for sample in map(shard.read, range(len(shard)))] == stock
+    assert [(present(sample.media), texts(sample)) for sample in map(shard.read, range(len(shard)))] == stock
 
 
 @pytest.mark.parametrize("pattern", ["", "*.tar", "{00000..00002}.tar", "00000.tar::{folder}/0000[012].tar"])

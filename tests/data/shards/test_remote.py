@@ -1,5 +1,6 @@
 """Shards behind http:// and pipe:, on a server and with commands of the tests' own."""
 
+import asyncio
 import json
 
 import pytest
@@ -27,15 +28,32 @@ def shards(tmp_path, server):
     return tmp_path / "shards"
 
 
-def one_pass(pattern):
+def one_epoch(pattern):
     source = ShardSource(list_shards(pattern), 4, seed=3)
-    return [(present(one.media), one.texts) for one in (source.read(0, place) for place in range(len(source)))]
+    samples = (source.read(0, place) for place in range(len(source)))
+    return [(present(sample.media), sample.texts) for sample in samples]
 
 
-def test_remote_shards_give_the_same_pass_as_local_ones(shards, server):
-    local = one_pass(str(shards))
-    assert one_pass(server.url + "/{00000..00002}.tar") == local
-    assert one_pass(f"pipe:cat {shards}/{{00000..00002}}.tar") == local
+def test_remote_shards_give_the_same_epoch_as_local_ones(shards, server):
+    local = one_epoch(str(shards))
+    assert one_epoch(server.url + "/{00000..00002}.tar") == local
+    assert one_epoch(f"pipe:cat {shards}/{{00000..00002}}.tar") == local
+
+
+def test_remote_shards_are_read_under_a_running_event_loop_as_in_a_notebook(shards, server):
+    async def cell():
+        return one_epoch(server.url + "/{00000..00002}.tar")
+
+    server.routes["/sizes.json"] = json.dumps({"00000.tar": 9, "00001.tar": 4, "00002.tar": 7}).encode()
+    assert asyncio.run(cell()) == one_epoch(str(shards))
+
+
+@pytest.mark.parametrize(("status", "attempts"), [(403, 1), (408, 3), (429, 3), (502, 3)])
+def test_only_a_transient_fault_is_tried_again(server, status, attempts):
+    server.routes["/a.tar"] = lambda request: request.reply(status=status)
+    with pytest.raises(UserError, match=f"the server answered {status}"):
+        Shard(Remote(f"{server.url}/a.tar"))
+    assert server.hits["/a.tar"] == attempts
 
 
 def test_published_counts_spare_the_transfers(shards, server):
@@ -44,7 +62,7 @@ def test_published_counts_spare_the_transfers(shards, server):
     pattern = server.url + "/{00000..00002}.tar"
     assert [shard.samples for shard in list_shards(pattern)] == [9, 4, 7]
     assert server.hits["/00000.tar"] == 0
-    one_pass(pattern)
+    one_epoch(pattern)
     assert [server.hits[f"/0000{number}.tar"] for number in range(3)] == [1, 1, 1]
 
 

@@ -1,4 +1,4 @@
-"""Fetching one image from a stranger's link."""
+"""This file fetches one image from a link that cannot be trusted."""
 
 import ipaddress
 import re
@@ -14,7 +14,7 @@ from vlp.version import __version__
 SUCCESS = "success"
 _OPT_OUTS = {"noai", "noimageai", "noindex", "noimageindex", "none"}
 _CRAWLER = re.compile(r"\s*(?!max-|unavailable_after)([a-z*][\w-]*)\s*:")
-_TRANSLATED = ipaddress.ip_network("64:ff9b::/96")  # NAT64
+_TRANSLATED = ipaddress.ip_network("64:ff9b::/96")  # NAT64 embeds IPv4 addresses in this network.
 
 
 def may_work_later(reason: str) -> bool:
@@ -24,13 +24,15 @@ def may_work_later(reason: str) -> bool:
 
 @dataclass(frozen=True)
 class Limits:
+    """These bound the time and size of one reply, and the addresses that a link may lead to."""
+
     seconds: float = 20
     max_bytes: int = 30_000_000
     allow_private: bool = False
 
 
 def open_session(limits: Limits) -> aiohttp.ClientSession:
-    """It keeps no cookies, and uses neither the user's `.netrc` nor a proxy, behind which no address can be checked."""
+    """Return a session with no cookies, no `.netrc` and no proxy. Behind a proxy, no address could be checked."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, socket_factory=None if limits.allow_private else _public_socket),
         timeout=aiohttp.ClientTimeout(total=limits.seconds),
@@ -62,7 +64,10 @@ async def _body(reply: aiohttp.ClientResponse, max_bytes: int) -> bytes:
 
 
 def _opts_out(header: str) -> bool:
-    """Rules may be meant for one crawler, as in `googlebot: noindex, nofollow`; some have a value of their own."""
+    """Return whether an X-Robots-Tag header forbids vlp to use the image.
+
+    Rules may be meant for one crawler, as in `googlebot: noindex, nofollow`, and some rules have a value after a colon.
+    """
     applies = True
     for rule in header.lower().split(","):
         if crawler := _CRAWLER.match(rule):
@@ -73,9 +78,10 @@ def _opts_out(header: str) -> bool:
 
 
 def is_public(host: str) -> bool:
+    """Return whether an IP address is on the public internet, also if it is an IPv4 address within an IPv6 one."""
     try:
         address = ipaddress.ip_address(host)
-    except ValueError:  # such as 2130706433, which the system would read as an address
+    except ValueError:  # The system would read a host such as 2130706433 as an address.
         return False
     if isinstance(address, ipaddress.IPv6Address):
         translated = ipaddress.IPv4Address(address.packed[-4:]) if address in _TRANSLATED else None
@@ -85,7 +91,7 @@ def is_public(host: str) -> bool:
 
 
 def _public_socket(target: tuple[Any, ...]) -> socket.socket:
-    """Every connection passes here with the address that it will really use: after DNS, and after each redirect."""
+    """Return a socket, unless its address is private. Every connection comes here, after DNS and each redirect."""
     family, kind, protocol, _, (host, *_) = target
     if not is_public(host):
         raise OSError(PRIVATE)

@@ -1,4 +1,4 @@
-"""What an earlier run of the downloader left: which shards are whole, and which of their links deserve another try."""
+"""This file reads what an earlier download left: which shards are complete, and which links deserve another try."""
 
 import json
 import os

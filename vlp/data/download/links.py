@@ -1,4 +1,4 @@
-"""Tables of links: a caption and a link on each line, with tabs between the columns.
+"""A table of links has a caption and a link on each line, with tabs between the columns.
 
 A header says which columns they are. With none, as in Conceptual Captions, they are the first two, in either order.
 """
@@ -45,7 +45,7 @@ class LinkTable:
             pair = _unquoted([cells[column].strip() for column in columns if column < len(cells)])
             if len(pair) < 2 or not any(map(_LINK.match, pair)):
                 yield Link("", line.strip())
-            elif _LINK.match(pair[0]):  # A caption may itself begin like a link, so the last order has the first say.
+            elif _LINK.match(pair[0]):  # A caption may itself begin like a link, so the last order is tried first.
                 yield Link(*pair)
             else:
                 columns.reverse()

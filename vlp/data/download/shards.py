@@ -1,4 +1,4 @@
-"""Many requests in flight, and a shard for each stretch of links."""
+"""The downloader keeps many requests in flight, and writes a shard for each run of consecutive links."""
 
 import asyncio
 import hashlib
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from vlp.data.shards.writer import ShardWriter, to_jpeg, write_stats
 from vlp.errors import BadSample, UserError
 from vlp.system import allow_many_open_files, locked, usable_cores
 
-MAX_SILENT_HOSTS = 100  # with no answer from any other; it is then the network that is dead
+MAX_SILENT_HOSTS = 100  # If this many hosts in a row do not answer, the network is taken to be down.
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class Settings:
     limits: Limits = Limits()
 
 
-class _Stretch(NamedTuple):
-    """The links of one shard, by key."""
+class _PlannedShard(NamedTuple):
+    """These are the links that one shard is made from, by key."""
 
     tar: Path
     links: dict[int, Link]
@@ -46,32 +46,42 @@ class _Stretch(NamedTuple):
 
 @dataclass
 class _OpenShard:
-    stretch: _Stretch
+    """This is a shard whose links are being fetched."""
+
+    planned: _PlannedShard
     writer: ShardWriter
     outcomes: Counter[str] = field(default_factory=Counter)
     is_retry: bool = False  # If so, the writer gets only the images that the published shard lacks.
     retry_keys: list[int] = field(default_factory=list)
 
 
-_Job = tuple[_OpenShard, int]
+_Job = tuple[_OpenShard, int]  # A job is one link, given by its shard and its key.
 
 
 def download(links: LinkTable, settings: Settings, advance: Callable[[int], object]) -> Counter[str]:
-    """How many links had each outcome, those of earlier runs included. `advance` is told of each few that are done."""
+    """Download the links into shards, and return how many had each outcome, in earlier runs too.
+
+    `advance` is called with the number of links that are newly done, for a progress bar.
+    """
     allow_many_open_files()
     earlier.claim_download_folder(settings.output)
     with locked(settings.output), ExitStack() as held:
         return asyncio.run(_Download(settings, advance, held).run(links))
 
 
-def _stretches(links: LinkTable, settings: Settings) -> Iterator[_Stretch]:
+def _planned_shards(links: LinkTable, settings: Settings) -> Iterator[_PlannedShard]:
     keyed = enumerate(links)
-    for number, by_key in enumerate(iter(lambda: dict(islice(keyed, settings.links_per_shard)), {})):
+    for number in count():
+        by_key = dict(islice(keyed, settings.links_per_shard))
+        if not by_key:
+            return
         digest = hashlib.sha256(json.dumps([settings.max_side, list(by_key.values())]).encode()).hexdigest()[:16]
-        yield _Stretch(settings.output / f"{number:05d}.tar", by_key, digest)
+        yield _PlannedShard(settings.output / f"{number:05d}.tar", by_key, digest)
 
 
 class _Download:
+    """This is one run of the downloader. Its tasks, one for each connection, draw jobs from one iterator."""
+
     def __init__(self, settings: Settings, advance: Callable[[int], object], held: ExitStack) -> None:
         self._settings, self._advance, self._held = settings, advance, held
         self._decoders = held.enter_context(ThreadPoolExecutor(usable_cores()))
@@ -100,7 +110,7 @@ class _Download:
         unsettled: set[Path] = set()
         if not any(self._settings.output.glob("*.tar")):
             return unsettled
-        for tar, by_key, digest in _stretches(links, self._settings):
+        for tar, by_key, digest in _planned_shards(links, self._settings):
             if not tar.exists():
                 continue
             if earlier.is_settled(stats := earlier.read_stats(tar, digest)):
@@ -111,17 +121,17 @@ class _Download:
         return unsettled
 
     def _new_jobs(self, links: LinkTable) -> Iterator[_Job]:
-        for stretch in _stretches(links, self._settings):
-            if not stretch.tar.exists():
-                shard = _OpenShard(stretch, self._writer(stretch.tar))
-                yield from ((shard, key) for key in stretch.links)
+        for planned in _planned_shards(links, self._settings):
+            if not planned.tar.exists():
+                shard = _OpenShard(planned, self._writer(planned.tar))
+                yield from ((shard, key) for key in planned.links)
 
     def _retry_jobs(self, links: LinkTable, unsettled: set[Path]) -> Iterator[_Job]:
-        for stretch in _stretches(links, self._settings):
-            if stretch.tar in unsettled:
-                stats = earlier.read_stats(stretch.tar, stretch.digest)
-                keys, outcomes = earlier.left_to_try(stretch.tar, stats, stretch.links)
-                shard = _OpenShard(stretch, self._writer(stretch.tar), outcomes, is_retry=True)
+        for planned in _planned_shards(links, self._settings):
+            if planned.tar in unsettled:
+                stats = earlier.read_stats(planned.tar, planned.digest)
+                keys, outcomes = earlier.left_to_try(planned.tar, stats, planned.links)
+                shard = _OpenShard(planned, self._writer(planned.tar), outcomes, is_retry=True)
                 self._advance(outcomes.total())
                 if not keys:  # The last run was killed between replacing the shard and its count file.
                     self._outcomes.update(_close(shard))
@@ -134,7 +144,7 @@ class _Download:
 
     async def _work(self, jobs: Iterator[_Job], session: aiohttp.ClientSession) -> None:
         for shard, key in jobs:
-            link = shard.stretch.links[key]
+            link = shard.planned.links[key]
             try:
                 jpeg, outcome = await self._image(link, session), SUCCESS
                 metadata = {"url": without_signature(link.url), "key": f"{key:09d}", "status": SUCCESS}
@@ -170,13 +180,13 @@ class _Download:
         if may_work_later(outcome):
             shard.retry_keys.append(key)
         self._advance(1)
-        if shard.outcomes.total() == len(shard.stretch.links):
+        if shard.outcomes.total() == len(shard.planned.links):
             self._outcomes.update(await asyncio.to_thread(_close, shard))
 
 
 def _close(shard: _OpenShard) -> Counter[str]:
     """Publish a shard whose links have all been tried, and return their outcomes."""
-    tar, links, digest = shard.stretch
+    tar, links, digest = shard.planned
     stats = {"count": len(links), "status_dict": shard.outcomes, "links_digest": digest}
     stats[earlier.RETRY_KEYS] = sorted(shard.retry_keys)
     if shard.is_retry and not shard.writer.samples:

@@ -1,4 +1,4 @@
-"""Stored features in place of pixels: one row for each region of an image, or for each frame of a clip."""
+"""Stored features stand in for pixels, with one row for each region of an image or each frame of a clip."""
 
 import base64
 import io
@@ -16,9 +16,9 @@ from vlp.errors import BadSample, UserError, some
 
 log = logging.getLogger(__name__)
 
-MAX_BYTES = 256 << 20  # of one file, unpacked, or of one line of a table
+MAX_BYTES = 256 << 20  # This limits one unpacked file, and one line of a table.
 
-# What the exports of bottom-up-attention and its ports call things. The first that is present counts.
+# Exports of bottom-up-attention and its ports use these names. The first that is present counts.
 FEATURE_KEYS = ("features", "feat", "feats", "x", "arr_0")
 BOX_KEYS = ("boxes", "bbox", "bboxes", "norm_bb")
 WIDTH_KEYS = ("image_w", "img_w", "image_width", "width")
@@ -27,24 +27,28 @@ WHERE_BOXES_GO = "store the boxes in each .npz file, or in a folder NAME_box bes
 
 _COLUMNS = ("image_id", "image_w", "image_h", "num_boxes", "boxes", "features")
 _TOO_LARGE = f"the features take more than {MAX_BYTES >> 20} MiB"
-_LARGEST_FRACTION = 1.5  # detectors overshoot the image a little; beyond this, coordinates are pixels
+_LARGEST_FRACTION = 1.5  # Detectors overshoot the image a little. Coordinates beyond this are pixels.
 
 
 class Features(NamedTuple):
+    """These are the stored features of one image or clip, as they were read."""
+
     values: np.ndarray  # float32 [n, width]
     boxes: np.ndarray | None  # float32 [n, 4]: x0, y0, x1, y1, from 0 to 1 of the image
-    flow_width: int = 0  # how many of the last columns are a second stream
-    boxes_from_folder: bool = False  # whether the boxes came from a folder beside the features' own
+    flow_width: int = 0  # This many of the last columns are a second stream, such as optical flow.
+    boxes_from_folder: bool = False  # This says that the boxes came from a folder beside that of the features.
 
 
 class FeatureWidths(NamedTuple):
+    """This describes a data set's stored features, so that a model can be built to take them."""
+
     total: int
     flow: int = 0
     has_boxes: bool = False
 
 
 def with_flow(frames: Features, flow: np.ndarray) -> Features:
-    """Beside each frame, the row of `flow` that is nearest in time."""
+    """Return the frames' features, each extended by the row of `flow` that is nearest in time."""
     count = len(frames.values)
     nearest = ((np.arange(count) + 0.5) * len(flow) / count).astype(int)
     return frames._replace(values=np.hstack([frames.values, flow[nearest]]), flow_width=flow.shape[1])
@@ -119,7 +123,7 @@ def _one_box_each(boxes: np.ndarray, count: int) -> np.ndarray:
 
 
 class RegionTable:
-    """The TSV of bottom-up-attention (Anderson et al. 2018), read one image at a time.
+    """This reads the TSV of bottom-up-attention (Anderson et al. 2018), one image at a time.
 
     It holds only where each line starts, and no open file, so loader workers can share it.
     """
@@ -149,7 +153,7 @@ class RegionTable:
 
 
 def _key(image_id: int | str) -> str:
-    """The same for 42, "42" and COCO's "000000000042"."""
+    """Return a key that is the same for 42, "42" and COCO's "000000000042"."""
     text = str(image_id)
     return text.lstrip("0") if text.isdecimal() else text
 
@@ -159,7 +163,7 @@ def _line_offsets(file: BinaryIO) -> Iterator[tuple[str, int]]:
         image_id, tab, _ = head.partition(b"\t")
         if tab:
             yield _key(image_id.decode("utf-8-sig", "replace")), file.tell() - len(head)
-        while head and not head.endswith(b"\n"):  # in pieces, since a wrong file may be one endless line
+        while head and not head.endswith(b"\n"):  # Read in pieces, since a wrong file may be one endless line.
             head = file.readline(1 << 20)
 
 
@@ -174,9 +178,9 @@ def _from_line(line: bytes) -> Features:
         raise BadSample("the line is damaged or cut off") from None
     if count < 1 or boxes.size != 4 * count or values.size % count:
         raise BadSample(f"num_boxes is {count}, with {boxes.size:,} coordinates and {values.size:,} feature values")
-    return Features(
-        _rows(values.reshape(count, -1), "features"), _fractions(_rows(boxes.reshape(-1, 4), "boxes"), size)
-    )
+    values = _rows(values.reshape(count, -1), "features")
+    boxes = _rows(boxes.reshape(-1, 4), "boxes")
+    return Features(values, _fractions(boxes, size))
 
 
 def _from_archive(archive: NpzFile) -> Features:
@@ -193,7 +197,7 @@ def _from_archive(archive: NpzFile) -> Features:
         return with_flow(frames, _rows(archive["flow"], "flow features")) if "flow" in archive else frames
     boxes = _rows(boxes, "boxes")
     if values.ndim == 2 and len(values) != len(boxes) == values.shape[1]:
-        values = values.T  # OpenVQA stores [width, n]
+        values = values.T  # OpenVQA stores [width, n].
     values = _rows(values, "features")
     boxes = _one_box_each(boxes, len(values))
     size = None if width is None or height is None else (float(width.item()), float(height.item()))
@@ -201,7 +205,7 @@ def _from_archive(archive: NpzFile) -> Features:
 
 
 def _rows(array: np.ndarray, name: str) -> np.ndarray:
-    """A finite float32 [n, width] copy."""
+    """Return a float32 [n, width] copy, or raise `BadSample` unless the array holds finite numbers."""
     if array.dtype.kind not in "fiu":
         raise BadSample(f"the {name} are {array.dtype}, not real numbers")
     if not array.size:
@@ -216,6 +220,7 @@ def _rows(array: np.ndarray, name: str) -> np.ndarray:
 
 
 def _fractions(boxes: np.ndarray, size: tuple[float, float] | None) -> np.ndarray:
+    """Return boxes from 0 to 1. Those in pixels are divided by the image's width and height in `size`."""
     if (boxes[:, 2:] < boxes[:, :2]).any():
         raise BadSample("the boxes are not x0, y0, x1, y1: one ends before it starts")
     if boxes.max() > _LARGEST_FRACTION:

@@ -1,4 +1,4 @@
-"""What a sample can show: an image, a clip, or features that were computed before."""
+"""A sample's media is an image, a clip, or features that were computed before."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,28 +12,32 @@ from PIL import Image
 
 from vlp.data.files import FEATURE_SUFFIXES, VIDEO_SUFFIXES
 from vlp.data.media.features import Features, read_features
-from vlp.data.media.images import ImageSource, image_size, open_image
+from vlp.data.media.images import Array, ImageSource, image_size, open_image
 from vlp.data.media.tensors import Pixels, VisualFeatures
 from vlp.errors import BadSample
 
 
 class Clip(ABC):
+    """A clip is anything that has frames over time."""
+
     @abstractmethod
     def frames(self, at: Sequence[float], min_side: int | None) -> list[Image.Image]:
-        """The frames at these fractions of the clip's length."""
+        """Return the frames at the fractions `at` of the duration. Large ones may be scaled down to `min_side`."""
 
     @property
     def duration(self) -> float:
-        """In seconds."""
+        """Return the clip's length in seconds."""
         return 1.0
 
 
 @dataclass(frozen=True)
 class VideoFile(Clip):
+    """This is a video file, given by its path or its content."""
+
     source: Path | bytes
 
     def frames(self, at: Sequence[float], min_side: int | None) -> list[Image.Image]:
-        from vlp.data.media.video import read_frames  # loading FFmpeg takes time that image users need not wait
+        from vlp.data.media.video import read_frames  # FFmpeg is slow to load, and images do not need it.
 
         return read_frames(self.source, at, min_side)
 
@@ -46,7 +50,7 @@ class VideoFile(Clip):
 
 @dataclass(frozen=True)
 class Segment(Clip):
-    """A stretch of a clip, between two fractions of it. Past the end it shows the last frame."""
+    """A segment is the part of a clip between two fractions of its duration. Past the end it shows the last frame."""
 
     clip: Clip
     start: float
@@ -54,7 +58,8 @@ class Segment(Clip):
     LAST: ClassVar[float] = 1 - 1e-9
 
     def frames(self, at: Sequence[float], min_side: int | None) -> list[Image.Image]:
-        return self.clip.frames([min(self.start + one * (self.stop - self.start), self.LAST) for one in at], min_side)
+        in_clip = [self.start + fraction * (self.stop - self.start) for fraction in at]
+        return self.clip.frames([min(fraction, self.LAST) for fraction in in_clip], min_side)
 
     @property
     def duration(self) -> float:
@@ -63,7 +68,7 @@ class Segment(Clip):
 
 @dataclass(frozen=True)
 class Chunks:
-    """The cached features of a long video, as clips of so many `frames` each."""
+    """These are the cached features of a long video, as consecutive clips of `frames` frames each."""
 
     clips: Sequence["Media"]
     frames: int
@@ -71,18 +76,18 @@ class Chunks:
 
 @dataclass(frozen=True)
 class Deferred:
-    """Media that is read only when it is needed, which may raise `BadSample`."""
+    """This media is read only when it is needed. Reading it may raise `BadSample`."""
 
     read: Callable[[], "Present"]
 
 
-Present = (
-    ImageSource | Clip | Features | Chunks | Pixels | VisualFeatures | None
-)  # None is for text that has no picture
+# `Present` is any media that is not deferred. A text-only sample has None.
+Present = ImageSource | Clip | Features | Chunks | Pixels | VisualFeatures | None
 Media = Present | Deferred
 
 
 def present(media: Media) -> Present:
+    """Return the media itself, reading it first if it is deferred."""
     return media.read() if isinstance(media, Deferred) else media
 
 
@@ -96,7 +101,7 @@ def _refuse(reason: str) -> Present:
 
 
 def by_suffix(media: Media) -> Media:
-    """A path becomes a clip or features if it is named like one."""
+    """Return a clip or features for a path that has their suffix, and any other media unchanged."""
     if isinstance(media, str | PathLike):
         path = Path(media)
         if path.suffix.lower() in VIDEO_SUFFIXES:
@@ -107,14 +112,15 @@ def by_suffix(media: Media) -> Media:
 
 
 def size_of(media: Present) -> tuple[int, int]:
-    """The width and height of the upright picture, in its own pixels. Features have a size of 1."""
-    if isinstance(media, str | PathLike | bytes | Image.Image):
+    """Return the width and height of the upright image or frame, in pixels. Features have a size of 1."""
+    if isinstance(media, str | PathLike | bytes | Image.Image | Array):
         return image_size(media)
-    return next((picture.size for picture in pictures(media, [0.0], None)), (1, 1))
+    frames = pictures(media, [0.0], None)
+    return frames[0].size if frames else (1, 1)
 
 
 def pictures(media: Present, at: Sequence[float], min_side: int | None) -> list[Image.Image]:
-    """A clip's frames at the fractions `at`, an image alone, or nothing for features."""
+    """Return a clip's frames at the fractions `at`, a list of one for an image, or an empty list for features."""
     if media is None or isinstance(media, Features | Chunks | Pixels | VisualFeatures):
         return []
     return media.frames(at, min_side) if isinstance(media, Clip) else [open_image(media, min_side)]

@@ -1,4 +1,4 @@
-"""Frames of a video, picked by timestamp, with no more decoding than they need."""
+"""This file reads a video's frames by timestamp, and decodes no more than they need."""
 
 import io
 import math
@@ -18,13 +18,14 @@ from PIL import Image
 
 from vlp.errors import BadSample
 
-MAX_PIXELS = 40_000_000  # of one frame; above 8K
+MAX_PIXELS = 40_000_000  # This limits one frame, and admits 8K video.
 
 _PIXEL_LIMIT = {"max_pixels": str(MAX_PIXELS)}
 # FFmpeg knows more formats, but some (playlists, concat lists) open other files and addresses.
 _THIS_FILE_ONLY = {"format_whitelist": "mov,avi,matroska", "protocol_whitelist": "none"}
 _PAST_THE_END = 1 << 48
-_UPRIGHT = {  # by the display matrix's upper left 2 × 2
+# The keys are the signs of the display matrix's upper left 2 × 2.
+_UPRIGHT = {
     (0, -1, 1, 0): Image.Transpose.ROTATE_90,
     (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
     (0, 1, -1, 0): Image.Transpose.ROTATE_270,
@@ -36,7 +37,7 @@ _UPRIGHT = {  # by the display matrix's upper left 2 × 2
 
 
 def read_frames(source: Path | bytes, at: Sequence[float], min_side: int | None = None) -> list[Image.Image]:
-    """The upright RGB frame that is on screen at each of the ascending fractions `at` of the picture's duration.
+    """Return the upright RGB frame that is on screen at each of the ascending fractions `at` of the duration.
 
     With `min_side`, larger frames are scaled down until their shorter side has that many pixels.
     """
@@ -47,7 +48,7 @@ def read_frames(source: Path | bytes, at: Sequence[float], min_side: int | None 
 
 
 def read_duration(source: Path | bytes) -> float:
-    """Of the picture, in seconds."""
+    """Return the duration of the video stream in seconds. The sound may last longer."""
     with _playing(source) as player:
         return float(player.extent()[1] * (player.stream.time_base or 1))
 
@@ -59,7 +60,7 @@ def _playing(source: Path | bytes) -> Iterator["_Player"]:
         if not size:
             raise BadSample("the file is empty")
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file, _open(file) as container:
-            stream = _picture_stream(container)
+            stream = _video_stream(container)
             if _promised_size(file, stream) > size:
                 raise BadSample("the video is cut off")
             yield _Player(container, stream)
@@ -76,26 +77,26 @@ def _open(file: BinaryIO) -> InputContainer:
         raise BadSample("not an MP4, MOV, AVI, WebM or MKV video, or one that is damaged or cut off") from None
 
 
-def _picture_stream(container: InputContainer) -> av.VideoStream:
+def _video_stream(container: InputContainer) -> av.VideoStream:
     cover_art = av.stream.Disposition.attached_pic
     stream = next((stream for stream in container.streams.video if cover_art not in stream.disposition), None)
     if stream is None:
         raise BadSample("the file holds no moving picture")
     if stream.codec_context is None:
         raise BadSample("the video's codec is unknown")
-    stream.codec_context.options = dict(_PIXEL_LIMIT)  # a stream can change its size midway
-    stream.codec_context.thread_count = 1  # loader workers already fill the cores
+    stream.codec_context.options = dict(_PIXEL_LIMIT)  # A stream can change its size midway.
+    stream.codec_context.thread_count = 1  # Loader workers already fill the cores.
     _check_pixels(stream.width, stream.height)
     return stream
 
 
 def _check_pixels(width: float, height: float) -> None:
-    if not 0 < width * height <= MAX_PIXELS:  # FFmpeg reports no size for frames that it refused
+    if not 0 < width * height <= MAX_PIXELS:  # FFmpeg reports no size for frames that it refused.
         raise BadSample(f"the video's frames are unreadable or have more than {MAX_PIXELS:,} pixels")
 
 
 def _promised_size(file: BinaryIO, stream: av.VideoStream) -> int:
-    """The least size of the whole file by its header, or 0 for a live recording. FFmpeg just stops at a cut."""
+    """Return the least size that the header gives the file, or 0 for a live recording. FFmpeg reports no cut."""
     position = file.tell()
     file.seek(0)
     head = file.read(256)
@@ -105,7 +106,7 @@ def _promised_size(file: BinaryIO, stream: av.VideoStream) -> int:
         return 0 if length == 0xFFFFFFFF else 8 + length
     if head.startswith(b"\x1a\x45\xdf\xa3"):  # Matroska
         segment = head.partition(b"\x18\x53\x80\x67")[2]
-        width = 9 - int.from_bytes(segment[:1]).bit_length()  # leading zeros say how many bytes the length takes
+        width = 9 - int.from_bytes(segment[:1]).bit_length()  # Leading zeros say how many bytes the length takes.
         unknown = (1 << 7 * width) - 1
         length = int.from_bytes(segment[:width]) & unknown
         return 0 if length == unknown else len(head) - len(segment) + width + length
@@ -113,21 +114,24 @@ def _promised_size(file: BinaryIO, stream: av.VideoStream) -> int:
 
 
 class _Player:
-    """Moves forward through one stream. All times are in the stream's ticks."""
+    """A player moves forward through one stream. All times are in the stream's ticks."""
 
     def __init__(self, container: InputContainer, stream: av.VideoStream) -> None:
         self.container, self.stream = container, stream
-        self.is_avi = container.format.name == "avi"  # which stores only when to decode a frame, not when to show it
+        self.is_avi = container.format.name == "avi"  # AVI stores when to decode a frame, not when to show it.
         self.first_keyframe = self._next_keyframe()
-        self.read_until = -math.inf  # the latest time of any packet given to the decoder
+        self.read_until = -math.inf  # This is the latest time of any packet that the decoder was given.
         self.target = 0
 
     def frames(self, at: Sequence[float]) -> Iterator[av.VideoFrame]:
+        """Yield the frame that is on screen at each of the ascending fractions `at`."""
         start, duration = self.extent()
         targets = [start + min(int(round(fraction * duration, 6)), duration - 1) for fraction in at]
-        keyframes = [self._keyframe_before(target) for target in targets]  # first, since looking resets the decoder
-        for self.target, keyframe in zip(targets, keyframes, strict=True):
-            if keyframe > self.read_until:  # otherwise a seek would only go back over what is decoded already
+        # All keyframes are found first, since looking for one resets the decoder.
+        keyframes = [self._keyframe_before(target) for target in targets]
+        for target, keyframe in zip(targets, keyframes, strict=True):
+            self.target = target
+            if keyframe > self.read_until:  # Otherwise a seek would only go back over what is decoded already.
                 shown, upcoming = self._seek_before_target()
                 following = next(upcoming, None)
             while following and following[0] <= self.target:
@@ -135,14 +139,15 @@ class _Player:
             yield shown
 
     def extent(self) -> tuple[int, int]:
-        """When the picture starts, and how long it lasts."""
-        start = max(self.first_keyframe, self.stream.start_time or 0)  # an edit list can hide the first frames
+        """Return when the video stream starts, and how long it lasts."""
+        start = max(self.first_keyframe, self.stream.start_time or 0)  # An edit list can hide the first frames.
         # Headers give no duration, or that of the sound, so look at the last packets.
         self.container.seek(_PAST_THE_END, stream=self.stream)
         tail = ((self._time(packet), packet.duration or 1) for packet in self._packets() if not packet.is_discard)
         if (last := max(tail, default=None)) is None:
             raise BadSample("the video is damaged (its end is missing)")
-        return start, sum(last) - start
+        last_time, last_duration = last
+        return start, last_time + last_duration - start
 
     def _keyframe_before(self, target: int) -> int:
         for _ in self._seek_ever_earlier(target):
@@ -157,7 +162,7 @@ class _Player:
         raise BadSample("the video is damaged (no keyframe)")
 
     def _seek_before_target(self) -> tuple[av.VideoFrame, Iterator[tuple[int, av.VideoFrame]]]:
-        """A frame no later than the target (or else the very first), and all the timed frames after it."""
+        """Return a frame no later than the target, or else the very first, and the later frames with their times."""
         for _ in self._seek_ever_earlier(self.target):
             upcoming = self._decode()
             first = next(upcoming, None)
@@ -168,7 +173,10 @@ class _Player:
         return first[1], upcoming
 
     def _seek_ever_earlier(self, time: int) -> Iterator[None]:
-        """A seek can land too late: an index may hold decoding times, and a frame may need the keyframe before last."""
+        """Seek to `time`, and then further back each time that the caller asks again.
+
+        A seek can land too late: an index may hold decoding times, and a frame may need the keyframe before last.
+        """
         step = math.ceil(0.25 / (self.stream.time_base or 1))
         while time > self.first_keyframe:
             self.container.seek(time, stream=self.stream)
@@ -178,9 +186,11 @@ class _Player:
         yield
 
     def _decode(self) -> Iterator[tuple[int, av.VideoFrame]]:
+        """Yield the frames from here on with their times. Some that the target does not need are skipped."""
         codec = self.stream.codec_context
-        can_skip = codec.name == "h264" and not self.is_avi  # where "nothing refers to this frame" can be trusted
-        waiting: deque[int] = deque()  # for AVI, the times of the frames that the decoder holds back to reorder them
+        # Only here can a frame's mark that no other frame refers to it be trusted.
+        can_skip = codec.name == "h264" and not self.is_avi
+        waiting: deque[int] = deque()  # For AVI, these are the times of the frames that the decoder holds to reorder.
         self.read_until = -math.inf
         for packet in self._packets():
             time = self._time(packet)
@@ -228,9 +238,13 @@ def _shown_size(frame: av.VideoFrame, pixel_aspect: float, min_side: int | None)
 
 
 def _upright(image: Image.Image, frame: av.VideoFrame) -> Image.Image:
-    # Not `frame.side_data`, whose reference cycle keeps the frame in memory until the next garbage collection.
+    # `frame.side_data` would make a reference cycle, which keeps the frame in memory until a garbage collection.
     if (matrix := SideDataContainer(frame).get("DISPLAYMATRIX")) is None:  # type: ignore[call-arg]
         return image
     a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
-    signs = ((a > 0) - (a < 0), (b > 0) - (b < 0), (c > 0) - (c < 0), (d > 0) - (d < 0))
+    signs = (_sign(a), _sign(b), _sign(c), _sign(d))
     return image.transpose(_UPRIGHT[signs]) if signs in _UPRIGHT else image
+
+
+def _sign(number: int) -> int:
+    return (number > 0) - (number < 0)

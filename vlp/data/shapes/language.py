@@ -1,4 +1,4 @@
-"""True things to say about a scene."""
+"""This file writes true captions of a scene."""
 
 import re
 from random import Random
@@ -14,7 +14,7 @@ def captions(scene: Scene, random: Random, count: int) -> tuple[str, ...]:
 
 
 def named_things(caption: str) -> list[tuple[str, str]]:
-    """The colour and shape of each thing that a caption names."""
+    """Return the colour and shape of each thing that a caption names."""
     return _NAMED.findall(caption)
 
 
@@ -40,7 +40,7 @@ def _relating(scene: Scene, random: Random) -> str:
     if len(scene.things) == 1:
         return _placing(scene, random)
     first, second = _shuffled(scene, random)[:2]
-    down, across = (mine - other for mine, other in zip(first.cell, second.cell, strict=True))
+    down, across = first.cell[0] - second.cell[0], first.cell[1] - second.cell[1]
     if abs(down) > abs(across):
         relation = "above" if down < 0 else "below"
     else:

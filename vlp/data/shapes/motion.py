@@ -1,4 +1,4 @@
-"""Clips in which one shape moves."""
+"""This file makes short clips in which one shape moves."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,29 +25,29 @@ class MovingScene(Clip):
         return [replace(self.scene, things=(self.at(moment),)).draw() for moment in at]
 
     def at(self, moment: float) -> Thing:
-        (thing,), (across, down) = self.scene.things, DIRECTIONS[self.direction]
+        """Return the shape as it stands at a moment from 0 to 1."""
+        (thing,) = self.scene.things
+        across, down = DIRECTIONS[self.direction]
         offset = (moment - 0.5) * self.distance
         return replace(thing, x=thing.x + across * offset, y=thing.y + down * offset)
 
 
 def random_motion(random: Random) -> MovingScene:
-    scene, direction, distance = (
-        random_scene(random, most=1),
-        random.choice(list(DIRECTIONS)),
-        random.uniform(0.4, 0.65),
-    )
+    """Return a clip whose shape stays inside the frame all the way."""
+    scene = random_scene(random, most=1)
+    direction = random.choice(list(DIRECTIONS))
+    distance = random.uniform(0.4, 0.65)
     (thing,) = scene.things
-    x, y = (
-        random.uniform(edge, 1 - edge)
-        for edge in (RADII[thing.size] + abs(part) * distance / 2 for part in DIRECTIONS[direction])
-    )
+    margins = [RADII[thing.size] + abs(component) * distance / 2 for component in DIRECTIONS[direction]]
+    x, y = (random.uniform(margin, 1 - margin) for margin in margins)
     return MovingScene(replace(scene, things=(replace(thing, x=x, y=y),)), direction, distance)
 
 
 def captioned_clip(random: Random, key: str) -> tuple[Media, tuple[CaptionRecord, ...]]:
     clip = random_motion(random)
     (thing,) = clip.scene.things
-    return clip, tuple(
-        CaptionRecord(f"a {random.choice(('', f'{thing.size} '))}{thing.colour} {thing.shape} {verb} {clip.direction}")
-        for verb in ("moves", "slides", "is moving")
-    )
+    captions = []
+    for verb in ("moves", "slides", "is moving"):
+        size = random.choice(("", f"{thing.size} "))
+        captions.append(CaptionRecord(f"a {size}{thing.colour} {thing.shape} {verb} {clip.direction}"))
+    return clip, tuple(captions)

@@ -1,4 +1,4 @@
-"""Questions about a scene: colour, count, position and yes or no."""
+"""This file asks about a scene's colours, count and positions, and whether a shape is there."""
 
 from collections.abc import Callable
 from random import Random
@@ -12,7 +12,7 @@ Asker = Callable[[Scene, Random], tuple[str, str]]
 
 
 def questioned_scene(random: Random, key: str) -> tuple[Media, tuple[Question, ...]]:
-    """A training scene is asked several of each kind, which is what teaches a model to tell its things apart."""
+    """Return a scene with questions. For training it has several of each kind, which teach one shape from another."""
     scene = random_scene(random)
     questions: dict[str, Question] = {}
     for turn in range(4 if key.startswith("train") else 1):

@@ -1,4 +1,4 @@
-"""Shapes as a data set. A sample is a function of its split and number, so nothing is stored."""
+"""This file makes data sets of shapes. A sample is a function of its split and number, so nothing is stored."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -20,17 +20,21 @@ def captioned_scene(random: Random, key: str) -> tuple[Media, tuple[CaptionRecor
 
 
 def grounded_scene(random: Random, key: str) -> tuple[Media, tuple[Grounded, ...]]:
-    """A phrase is a colour, which no two things share, and the shape after it."""
+    """Return a scene whose captions have boxes. A phrase is a colour, which no two things share, and a shape."""
     picture, texts = captioned_scene(random, key)
     boxes = {thing.colour: (thing.box,) for thing in scene_of(key).things}
-    return picture, tuple(
-        Grounded(words, tuple(Phrase(at, at + 2, boxes[word]) for at, word in enumerate(words) if word in boxes))
-        for words in (tuple(caption.text.split()) for caption in texts)
-    )
+    grounded = []
+    for caption in texts:
+        words = tuple(caption.text.split())
+        phrases = (Phrase(start, start + 2, boxes[word]) for start, word in enumerate(words) if word in boxes)
+        grounded.append(Grounded(words, tuple(phrases)))
+    return picture, tuple(grounded)
 
 
 @dataclass(frozen=True)
 class Shapes(Sequence[Sample]):
+    """This data set has `make` generate each sample when it is read, with the sample's key as the seed."""
+
     split: str
     size: int
     make: Maker = captioned_scene
@@ -44,12 +48,12 @@ class Shapes(Sequence[Sample]):
 
 
 def scene_of(key: str) -> Scene:
-    """The truth behind a still sample, boxes included."""
+    """Return the scene behind the image with this key, which is its ground truth."""
     return random_scene(Random(key))
 
 
 def share_of_things_right(predictions: Iterable[tuple[str, str]]) -> float:
-    """Of the things that these captions name, by sample key, the share whose colour and shape are in the scene."""
+    """Return the share of the things named in (key, caption) pairs that are in their scene, by colour and shape."""
     named = [
         (colour, shape) in {(thing.colour, thing.shape) for thing in scene_of(key).things}
         for key, caption in predictions

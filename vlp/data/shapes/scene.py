@@ -1,4 +1,4 @@
-"""Scenes and their pictures."""
+"""A scene is a few coloured shapes on a dark background."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from random import Random
 
 from PIL import Image, ImageDraw
 
-SIDE = 128  # pixels
+SIDE = 128  # An image is this many pixels wide and high.
 COLOURS = {
     "red": (235, 60, 60),
     "green": (60, 200, 80),
@@ -16,7 +16,7 @@ COLOURS = {
     "purple": (190, 80, 230),
     "white": (240, 240, 240),
 }
-RADII = {"small": 0.11, "large": 0.16}  # as shares of the side, like all lengths here
+RADII = {"small": 0.11, "large": 0.16}  # Like all lengths here, these are shares of the side.
 
 
 def _ring(radii: Sequence[float]) -> list[tuple[float, float]]:
@@ -35,10 +35,12 @@ OUTLINES = {
 
 @dataclass(frozen=True)
 class Thing:
+    """This is one coloured shape, with its centre at `x` and `y`."""
+
     shape: str
     colour: str
     size: str
-    x: float  # of its centre
+    x: float
     y: float
 
     @property
@@ -48,7 +50,7 @@ class Thing:
 
     @property
     def cell(self) -> tuple[int, int]:
-        """Its row and column, of three each."""
+        """Return the row and column of its centre in a 3 × 3 grid."""
         return int(3 * self.y), int(3 * self.x)
 
 
@@ -68,7 +70,7 @@ class Scene:
 
 
 def random_scene(random: Random, most: int = 3) -> Scene:
-    """Things of different colours, each inside its own ninth of the picture."""
+    """Return up to `most` things of different colours, each inside its own ninth of the image."""
     count = random.randint(1, most)
     things = []
     for cell, colour in zip(random.sample(range(9), count), random.sample(list(COLOURS), count), strict=True):

@@ -1,4 +1,4 @@
-"""Long clips, in which shapes come, move and go, sometimes two at once."""
+"""This file makes long clips in which shapes come, move and go, sometimes two at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from vlp.data.shapes.scene import Scene
 @dataclass(frozen=True)
 class LongClip(Clip):
     seconds: float
-    acts: tuple[tuple[float, float, MovingScene], ...]  # each with its start and end
+    acts: tuple[tuple[float, float, MovingScene], ...]  # Each motion follows its start and end in seconds.
 
     @property
     def duration(self) -> float:
@@ -30,14 +30,18 @@ class LongClip(Clip):
 
 
 def told_clip(random: Random, key: str, seconds: tuple[float, float] = (15, 50)) -> tuple[Media, tuple[VideoEvents]]:
-    """Events last 4 to 8 seconds. One in four begins before the last has ended; those two differ in colour."""
+    """Return a long clip with its events, which last 4 to 8 seconds.
+
+    One event in four begins before the previous one has ended. Consecutive events differ in colour.
+    """
     wanted, start = random.uniform(*seconds), round(random.uniform(0, 2), 2)
     acts: list[tuple[float, float, MovingScene]] = []
     while start + 4 < wanted:
         act, end = random_motion(random), round(start + random.uniform(4, 8), 2)
         if not acts or act.at(0).colour != acts[-1][2].at(0).colour:
             acts.append((start, end, act))
-            start = round(end + (random.uniform(-1.5, 0) if random.random() < 0.25 else random.uniform(0, 2)), 2)
+            gap = random.uniform(-1.5, 0) if random.random() < 0.25 else random.uniform(0, 2)
+            start = round(end + gap, 2)
     duration = round(max(start, acts[-1][1]), 2)
     events = (
         Event(start, end, f"a {act.at(0).colour} {act.at(0).shape} moves {act.direction}") for start, end, act in acts

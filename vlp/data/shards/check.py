@@ -1,4 +1,4 @@
-"""Reads every sample of some shards as training would, and notes what they hold and what is wrong."""
+"""`vlp check` reads every sample of some shards as training would, and notes what they hold and what is wrong."""
 
 import hashlib
 import tempfile
@@ -27,11 +27,13 @@ _EXAMPLE_SIDE = 360
 
 class Fault(NamedTuple):
     shard: str
-    key: str | None  # None where it is the shard's own
+    key: str | None  # This is None for a fault of the whole shard.
     reason: str
 
 
 class Shown(NamedTuple):
+    """This is a sample that the report shows as an example."""
+
     name: str
     frames: list[Image.Image]
     captions: list[str]
@@ -39,11 +41,13 @@ class Shown(NamedTuple):
 
 @dataclass
 class Findings:
+    """These are the counts, faults and examples of one or more shards."""
+
     samples: int = 0
     usable: int = 0
     widths: Counter[int] = field(default_factory=Counter)
     heights: Counter[int] = field(default_factory=Counter)
-    words: Counter[int] = field(default_factory=Counter)  # how many captions have each length
+    words: Counter[int] = field(default_factory=Counter)  # This counts the captions of each length in words.
     faults: list[Fault] = field(default_factory=list)
     shown: list[Shown] = field(default_factory=list)
 
@@ -58,21 +62,22 @@ class Findings:
 
 
 def inspect(shards: list[Location], examples: int) -> Iterator[tuple[Findings, np.ndarray]]:
-    """Each shard's findings, and its keys as 8-byte digests, so that a hundred million fit in memory."""
+    """Yield each shard's findings and keys. The keys are 8-byte digests, so that a hundred million fit in memory."""
     stated = published_counts(shards)
-    shown = np.diff(np.arange(len(shards) + 1) * examples // len(shards)).tolist()
+    examples_by_shard = np.diff(np.arange(len(shards) + 1) * examples // len(shards)).tolist()
     with ProcessPoolExecutor(min(len(shards), usable_cores())) as pool:
-        yield from pool.map(_inspect, shards, map(stated.get, shards), shown)
+        yield from pool.map(_inspect, shards, map(stated.get, shards), examples_by_shard)
 
 
 def repeated_keys(shards: list[Location], digests: list[np.ndarray]) -> Iterator[Fault]:
-    """Each sample whose key an earlier one has. Only the shards that hold such are opened again, for the names."""
+    """Yield a fault for each sample whose key an earlier one has. Only their shards are opened again, for names."""
     ordered = np.concatenate(digests)
     ordered.sort()
     repeated = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
     first_in: dict[str, Location] = {}
-    for location, own in zip(shards, digests, strict=True):
-        if numbers := np.flatnonzero(repeated.searchsorted(own) != repeated.searchsorted(own, "right")).tolist():
+    for location, shard_digests in zip(shards, digests, strict=True):
+        is_repeated = repeated.searchsorted(shard_digests) != repeated.searchsorted(shard_digests, "right")
+        if numbers := np.flatnonzero(is_repeated).tolist():
             for key in map(Shard(location).key, numbers):
                 if key in first_in:
                     yield Fault(str(location), key, f"the key is repeated; it is first used in {first_in[key]}")
@@ -86,8 +91,9 @@ def _inspect(location: Location, stated: int | None, examples: int) -> tuple[Fin
         return Findings(faults=[Fault(str(location), None, str(error))]), np.zeros(0, np.uint64)
     findings = Findings(len(shard), faults=[Fault(str(location), None, why) for why in _shard_faults(shard, stated)])
     for number in range(len(shard)):
+        show = len(findings.shown) * len(shard) < examples * (number + 1)  # This spreads the examples evenly.
         try:
-            _note_sample(shard, number, findings, show=len(findings.shown) * len(shard) < examples * (number + 1))
+            _note_sample(shard, number, findings, show)
         except BadSample as fault:
             findings.faults.append(Fault(str(location), shard.key(number), str(fault)))
     keys = (hashlib.blake2b(shard.key(number).encode(), digest_size=8).digest() for number in range(len(shard)))
@@ -121,7 +127,8 @@ def _note_sample(shard: Shard, number: int, findings: Findings, show: bool) -> N
         raise BadSample("it has no caption")
     media = shard.media(number)
     # A JPEG is read to its end at any scale, so the smallest will do.
-    frames = pictures(media, [0.5], _EXAMPLE_SIDE if show else 1 if isinstance(media, bytes) else None)
+    smallest_side = 1 if isinstance(media, bytes) else None
+    frames = pictures(media, [0.5], _EXAMPLE_SIDE if show else smallest_side)
     findings.usable += 1
     findings.words.update(len(caption.split()) for caption in captions)
     for frame in frames:

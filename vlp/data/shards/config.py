@@ -1,4 +1,4 @@
-"""Pretraining's data: shards, a mixture of them, or the built-in shapes."""
+"""Pretraining's data is shards, a mixture of them, or the built-in shapes."""
 
 import logging
 import re
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 class Sources(NamedTuple):
     train: Source
     val: Source | None
-    identity: dict[str, str]  # tells the training data from any other, wherever it lies
+    identity: dict[str, str]  # These facts tell the training data from any other, wherever it is stored.
 
 
 @dataclass
@@ -39,11 +39,11 @@ class ShardsConfig(DataConfig):
     Args:
         shards: WebDataset shards: a brace pattern of paths, URLs or pipe: commands, a glob or a folder. Join several
             sources with `::`.
-        weights: Each source's share of the samples, as in 3::1. Without them, a pass has every sample once.
+        weights: Each source's share of the samples, as in 3::1. Without them, an epoch has every sample once.
         val_shards: Held-out shards, for the validation loss and sample captions. They are never trained on, even if
             --data.shards names them or copies of them.
-        val_samples: How many of their samples are used.
-        captions_per_image: Of an image with more, each pass takes this many at random.
+        val_samples: How many samples of --data.val_shards are used.
+        captions_per_image: The most captions that an image gives in one epoch. They are chosen at random.
         remote_timeout: The seconds that a transfer may go with no new bytes, before it is tried again.
         skip_uncounted: Go on where a shard holds more samples than its count file says, and leave those out.
     """
@@ -62,6 +62,7 @@ class ShardsConfig(DataConfig):
         at_least(0.1, "--data.", self, "remote_timeout")
 
     def open(self, batch_size: int, seed: int, world: World) -> Sources:
+        """Return the training and validation sources. Every rank must call this."""
         if not self.shards:
             splits = built_in.built_in_splits("captioned images", self.scenes, min(256, self.val_samples))
             return Sources(
@@ -76,8 +77,8 @@ class ShardsConfig(DataConfig):
         sources = [ShardSource(shards, batch_size, seed, self.skip_uncounted, self.rules) for shards in lists]
         for pattern, source, weight in zip(patterns, sources, weights, strict=False):
             share = float(weight / sum(weights))
-            passes = share * sum(map(len, sources)) / len(source)
-            log.info("%s: %.1f%% of the samples, %.2f passes an epoch", redacted(pattern), 100 * share, passes)
+            repeats = share * sum(map(len, sources)) / len(source)
+            log.info("%s: %.1f%% of the samples, read %.2f times an epoch", redacted(pattern), 100 * share, repeats)
         held_out = None
         if val_shards:
             held_out = FirstOf(ShardSource(val_shards, 1, 0, self.skip_uncounted, self.rules), self.val_samples)
@@ -121,6 +122,7 @@ class ShardsConfig(DataConfig):
 
 
 def _identity(lists: list[list[Counted]]) -> dict[str, str]:
+    """Return the facts about each source's shards that a resumed run compares with its record."""
     every = [shard for shards in lists for shard in shards]
     named = [[(location.name, samples) for location, samples in shards] for shards in lists]
     total = sum(shard.samples for shard in every)

@@ -1,4 +1,4 @@
-"""Which members of a shard make up each sample."""
+"""This file works out which members of a shard make up each sample."""
 
 from collections import defaultdict
 from typing import BinaryIO, NamedTuple
@@ -9,22 +9,26 @@ from vlp.data.files import FEATURE_SUFFIXES, HEIF_SUFFIXES, IMAGE_SUFFIXES, VIDE
 from vlp.data.rules import CURRENT_RULES, FIRST_RULES
 from vlp.data.shards.tar import members
 
+# A member has one of these roles in its sample.
 IMAGE, CLIP, FEATURES, TEXT, JSON = range(5)
 _HEIF = 5  # This role lasts only until it is known whether the sample has another image.
-REPEAT = b"\0"  # after a key that an earlier sample has, with a number; no file name holds it
+REPEAT = b"\0"  # This and a number follow a key that an earlier sample has. No file name can hold it.
 
 _SUFFIXES = (IMAGE_SUFFIXES - HEIF_SUFFIXES, VIDEO_SUFFIXES, FEATURE_SUFFIXES, {".txt"}, {".json"}, HEIF_SUFFIXES)
 _ROLES = {suffix[1:].encode(): role for role, suffixes in enumerate(_SUFFIXES) for suffix in suffixes}
 
 
 class Contents(NamedTuple):
+    """This table says where in a shard each sample's members are."""
+
     keys: np.ndarray  # [samples] of bytes
     spans: np.ndarray  # [samples, role, offset and size]
-    damage: np.ndarray  # of str: what is wrong with the archive
+    damage: np.ndarray  # These strings say what is wrong with the archive.
 
     @classmethod
     def find(cls, descriptor: int, rules: int = CURRENT_RULES) -> "Contents":
-        """A sample is the members that share a name up to its last dot, wherever they lie. Others are never opened."""
+        """Read the table from an open tar file. A sample is the members that share a name up to its last dot."""
+        # Each key has a flat list with an offset and a size for every role. They are 0 where it has no such member.
         spans: dict[bytes, list[int]] = defaultdict(lambda: [0] * 2 * len(_SUFFIXES))
         repeats: dict[bytes, bytes] = {}
         damage: list[str] = []
@@ -36,7 +40,7 @@ class Contents(NamedTuple):
             if role == _HEIF and rules == FIRST_RULES:
                 continue
             span = spans[repeats.get(stem, stem)]
-            if span[2 * role]:  # the key is used again, by a sample of its own
+            if span[2 * role]:  # The role is taken, so another sample uses the same key.
                 repeats[stem] = b"%s%s%d" % (stem, REPEAT, len(spans))
                 span = spans[repeats[stem]]
             span[2 * role], span[2 * role + 1] = offset, size
@@ -67,10 +71,15 @@ def _join_halves(spans: dict[bytes, list[int]]) -> None:
 
     So `1.image.jpg` goes with `1.caption.txt`, and `1.mask.png` beside `1.jpg` and `1.txt` is not a sample.
     """
-    dotted = ((key, span) for key, span in spans.items() if b"." in key.rpartition(b"/")[2])
-    for key in [key for key, span in dotted if not (any(span[: 2 * TEXT]) and any(span[2 * TEXT :]))]:
+    dotted = (key for key in spans if b"." in key.rpartition(b"/")[2])
+    for key in [key for key in dotted if not _has_media_and_text(spans[key])]:
         folder, slash, name = key.rpartition(b"/")
-        half, whole = spans.pop(key), spans[folder + slash + name.partition(b".")[0]]
+        half = spans.pop(key)
+        whole = spans[folder + slash + name.partition(b".")[0]]
         for role in range(0, len(half), 2):
             if not whole[role]:
                 whole[role : role + 2] = half[role : role + 2]
+
+
+def _has_media_and_text(span: list[int]) -> bool:
+    return any(span[: 2 * TEXT]) and any(span[2 * TEXT :])

@@ -1,4 +1,4 @@
-"""Which shards a pattern names, and how many samples each holds."""
+"""This file finds the shards that a pattern names, and how many samples each holds."""
 
 import glob
 import hashlib
@@ -27,6 +27,8 @@ _REQUESTS_AT_ONCE = 32
 
 
 class Counted(NamedTuple):
+    """This is a shard with the number of its samples."""
+
     location: Location
     samples: int
 
@@ -34,18 +36,18 @@ class Counted(NamedTuple):
 def list_shards(pattern: str, timeout: float = DEFAULT_TIMEOUT, rules: int = CURRENT_RULES) -> list[Counted]:
     """Return the shards that hold any samples, with their counts."""
     counts = published_counts(find_shards(pattern, timeout))
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:  # this also finds a remote shard that is missing
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:  # This also finds a remote shard that is missing.
         asked = [location for location in counts if counts[location] is None or isinstance(location, Remote)]
         entries = dict(zip(asked, threads.map(partial(_cache_entry, rules=rules), asked), strict=True))
-    counts |= {
-        shard: int(entry.read_text()) for shard, entry in entries.items() if not counts[shard] and entry.exists()
-    }
+    for location, entry in entries.items():
+        if not counts[location] and entry.exists():
+            counts[location] = int(entry.read_text())
     if unknown := [location for location, count in counts.items() if count is None]:
         log.info("Counting the samples in %d shards that have no count file", len(unknown))
         with ProcessPoolExecutor(min(len(unknown), usable_cores())) as pool:
             counted = pool.map(partial(_count, rules=rules), unknown)
             for location, (count, damage) in zip(unknown, counted, strict=True):
-                counts[location] = _noted(location, count, damage, entries[location])
+                counts[location] = _record_count(location, count, damage, entries[location])
     if empty := [location for location, count in counts.items() if not count]:
         if len(empty) == len(counts):
             raise UserError(f"there are no samples in {some(empty)}; `vlp shard` writes shards")
@@ -54,7 +56,7 @@ def list_shards(pattern: str, timeout: float = DEFAULT_TIMEOUT, rules: int = CUR
 
 
 def find_shards(pattern: str, timeout: float = DEFAULT_TIMEOUT) -> list[Location]:
-    """The shards of a brace pattern, a glob or a folder, or of several joined by `::`."""
+    """Return the shards of a brace pattern, a glob or a folder, or of several joined by `::`."""
     try:
         names = [name for part in parts_of(pattern) for name in braceexpand(part, escape=False)]
     except ValueError:
@@ -62,23 +64,25 @@ def find_shards(pattern: str, timeout: float = DEFAULT_TIMEOUT) -> list[Location
     matches = {name: [Remote(name, timeout)] if is_remote(name) else _matches(Path(name)) for name in names}
     if missing := [name for name, found in matches.items() if not found]:
         raise UserError(f"no shard is at {some(map(redacted, missing))}; check the path or the pattern")
-    # A shard that is named twice is still read once a pass.
     every: list[Location] = [shard for found in matches.values() for shard in found]
     refuse_unfinished(shard for shard in every if isinstance(shard, Path))
-    return list({shard.resolve() if isinstance(shard, Path) else shard: shard for shard in every}.values())
+    # A shard that is named twice is still read once an epoch.
+    distinct = {shard.resolve() if isinstance(shard, Path) else shard: shard for shard in every}
+    return list(distinct.values())
 
 
 def published_counts(shards: list[Location]) -> dict[Location, int | None]:
-    """The count that img2dataset or `vlp shard` left beside each shard, else the one listed for its folder."""
-    folders = {shard: shard.with_name("sizes.json") for shard in shards}
-    listed = {folder: _folder_counts(shard) for folder, shard in {b: a for a, b in folders.items()}.items()}
+    """Return the count that img2dataset or `vlp shard` left beside each shard, else the one listed for its folder."""
+    folders = {shard: shard.with_name("sizes.json") for shard in shards}  # That file's location names the folder.
+    one_shard_by_folder = {folder: shard for shard, folder in folders.items()}
+    listed = {folder: _folder_counts(shard) for folder, shard in one_shard_by_folder.items()}
 
     def count(shard: Location) -> int | None:
         stats = _read_json(shard.with_name(f"{shard.name.rpartition('.')[0]}_stats.json"))
         stated = stats.get("successes", listed[folders[shard]].get(shard.name))
         if stated is not None and not str(stated).isdecimal():
             raise UserError(f"the count file beside {shard} gives {stated!r} samples; mend or delete it")
-        return int(stated or 0) or None  # an empty shard is quick to count
+        return int(stated or 0) or None  # A count of 0 is not trusted, since an empty shard is quick to count.
 
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
         return dict(zip(shards, threads.map(count, shards), strict=True))
@@ -92,7 +96,7 @@ def _matches(path: Path) -> list[Path]:
 
 
 def _folder_counts(shard: Location) -> dict[str, Any]:
-    """Counts by file name, from open_clip's `sizes.json` and timm's `_info.json`."""
+    """Return counts by file name, from open_clip's `sizes.json` and timm's `_info.json`."""
     counts = _read_json(shard.with_name("sizes.json"))
     for split in _read_json(shard.with_name("_info.json")).get("splits", {}).values():
         counts.update(zip(split.get("filenames", ()), split.get("shard_lengths", ()), strict=False))
@@ -100,17 +104,22 @@ def _folder_counts(shard: Location) -> dict[str, Any]:
 
 
 def _read_json(file: Location | None) -> dict[str, Any]:
+    """Return the content of a count file, which is empty if there is no such file."""
+    if file is None:
+        return {}
     try:
-        return dict(json.loads(file.read_if_there() if isinstance(file, Remote) else file.read_bytes())) if file else {}
+        content = file.read_if_there() if isinstance(file, Remote) else file.read_bytes()
+        return dict(json.loads(content))
     except FileNotFoundError:
         return {}
     except (ValueError, TypeError):
-        if isinstance(file, Remote):  # servers answer in many ways for a file that is not there
+        if isinstance(file, Remote):  # Servers answer in many ways for a file that is not there.
             return {}
         raise UserError(f"the count file {file} is damaged; delete it, and the samples will be counted") from None
 
 
 def _cache_entry(shard: Location, rules: int) -> Path:
+    """Return the file in the cache for the count of this version of a shard."""
     if isinstance(shard, Remote):
         identity = f"{shard.address}:{shard.version()}"
     else:
@@ -123,10 +132,12 @@ def _count(location: Location, rules: int) -> tuple[int, list[str]]:
     return len(shard), shard.damage
 
 
-def _noted(location: Location, count: int, damage: list[str], entry: Path) -> int:
+def _record_count(location: Location, count: int, damage: list[str], entry: Path) -> int:
+    """Cache a sound shard's count or warn of a damaged one, and return how many places it takes in an epoch."""
     if damage:
         log.warning("%s: %s; %d samples are left in it", location, some(damage), count)
-        return count and count + 1  # the slot stands for what is lost, so that every pass names and counts it
-    with suppress(OSError):  # with no place for a cache, the next run counts again
+        # One more place stands for what is lost, so that every epoch names and counts the damage.
+        return count + 1 if count else 0
+    with suppress(OSError):  # If the cache cannot be written, the next run counts again.
         write_atomically(entry, str(count).encode())
     return count

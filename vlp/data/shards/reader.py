@@ -1,4 +1,4 @@
-"""The samples of one WebDataset shard."""
+"""`Shard` reads the samples of one WebDataset shard."""
 
 import io
 import json
@@ -25,7 +25,7 @@ Location = Path | Remote
 
 
 class Shard:
-    """Finds the samples from the tar's headers, and reads only those that it is asked for.
+    """A shard finds its samples from the tar's headers, and reads only those that it is asked for.
 
     All readers on a node share one walk of the headers, and one copy of a remote shard.
     """
@@ -37,7 +37,8 @@ class Shard:
         else:
             self._file = location.open("rb", buffering=0)
             weakref.finalize(self, self._file.close)
-        status = os.fstat(tar := self._file.fileno())
+        tar = self._file.fileno()
+        status = os.fstat(tar)
         identity = f"{location} {status.st_dev} {status.st_ino} {status.st_size} {status.st_ctime_ns} {rules}"
         self._listing = SharedFile(identity, lambda listing: Contents.find(tar, rules).save(listing))
         self._contents = Contents.load(io.BytesIO(self._listing.read()))
@@ -50,13 +51,15 @@ class Shard:
         return self._contents.keys[number].partition(REPEAT)[0].decode(errors="replace")
 
     def name(self, number: int) -> str:
-        """The shard and the key, with a number where the key is used more than once."""
-        return f"{self.location}:{self._contents.keys[number].replace(REPEAT, b'#').decode(errors='replace')}"
+        """Return a sample's name for messages: the shard and the key, with a number if the key is repeated."""
+        key = self._contents.keys[number].replace(REPEAT, b"#").decode(errors="replace")
+        return f"{self.location}:{key}"
 
     def captions(self, number: int) -> tuple[str, ...]:
         return _captions(self._member(number, TEXT), self._member(number, JSON), self._rules)
 
     def read(self, number: int) -> Sample:
+        """Return a sample with its captions. Its image or clip is read only when it is needed."""
         if number >= len(self):
             reason = self.damage[-1] if self.damage else f"it holds only {len(self):,} samples, fewer than its count"
             raise BadSample(f"{self.location}, sample {number + 1:,}: {reason}")
@@ -83,7 +86,7 @@ class Shard:
 
 
 def _captions(text_member: bytes, json_member: bytes, rules: int) -> tuple[str, ...]:
-    """A list in the `.json` comes first, then the `.txt` with a caption a line, then one caption in the `.json`."""
+    """Return the list of captions in the `.json`, else the lines of the `.txt`, else the `.json`'s one caption."""
     try:
         text = text_member.decode("utf-8-sig")
     except UnicodeDecodeError:
@@ -91,7 +94,7 @@ def _captions(text_member: bytes, json_member: bytes, rules: int) -> tuple[str, 
     listed = _listed_captions(json_member)
     if isinstance(listed, list):
         return tuple(caption for caption in listed if isinstance(caption, str))
-    if isinstance(listed, str) and text.strip() in ("", listed.strip()):  # one caption, even with a line break in it
+    if isinstance(listed, str) and text.strip() in ("", listed.strip()):  # It is one caption, even with a line break.
         return (listed,)
     return tuple(text.splitlines() if rules == FIRST_RULES else split_lines(text))
 
@@ -100,5 +103,5 @@ def _listed_captions(json_member: bytes) -> object:
     try:
         record = json.loads(json_member)
         return record.get("captions") or record.get("caption") or record.get("text")
-    except (ValueError, AttributeError, RecursionError):  # the .txt may still have the caption
+    except (ValueError, AttributeError, RecursionError):  # The .txt may still have the caption.
         return None

@@ -1,4 +1,4 @@
-"""Shard names and messages as they may be shown: with anything that could be a credential taken out.
+"""This file takes anything that could be a credential out of shard names and messages.
 
 Code that prints or stores a shard's name passes it through `redacted`. Messages that other libraries word, such as a
 parser's complaint about a flag, pass through `without_credentials` on their way out of the `vlp` command.

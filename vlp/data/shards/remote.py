@@ -1,4 +1,4 @@
-"""Shards behind `http(s)://` or `pipe:`."""
+"""`Remote` fetches a shard from an `http(s)://` URL, or from the output of a `pipe:` command."""
 
 import asyncio
 import io
@@ -9,7 +9,8 @@ import select
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import BinaryIO, TypeVar
@@ -21,9 +22,9 @@ from vlp.errors import UserError
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Sink = Callable[[bytes], None]
+Sink = Callable[[bytes], None]  # A sink is given each piece of a transfer as it arrives.
 
-PAUSES = (1, 2, 4, 8)  # seconds before each retry
+PAUSES = (1, 2, 4, 8)  # These are the seconds to wait before each retry.
 DEFAULT_TIMEOUT = 60.0
 MAX_SHARD_BYTES = 100 * 10**9
 _MAX_SIDECAR_BYTES = 10**8
@@ -36,8 +37,10 @@ class _Enough(Exception):
 
 @dataclass(frozen=True)
 class Remote:
+    """This is the location of a remote file. As a string it shows no credentials."""
+
     address: str = field(repr=False)
-    timeout: float = DEFAULT_TIMEOUT  # the seconds that a transfer may go with no new bytes
+    timeout: float = DEFAULT_TIMEOUT  # A transfer may go this many seconds with no new bytes.
 
     def __post_init__(self) -> None:
         if HIDDEN in self.address:
@@ -54,10 +57,11 @@ class Remote:
         return names[-1] if names else str(self)
 
     def with_name(self, name: str) -> "Remote | None":
-        """The file of that name beside the shard."""
+        """Return the file of that name beside the shard, or None if the address holds no file name."""
         return replace(self, address=self.address.replace(self.name, name)) if _FILE_NAME.search(str(self)) else None
 
     def read_if_there(self) -> bytes:
+        """Return a small file's content, or no bytes if one attempt fails."""
         content = io.BytesIO()
         try:
             self._transfer(_limited(content, _MAX_SIDECAR_BYTES))
@@ -83,24 +87,29 @@ class Remote:
         return self._retried(attempt)
 
     def version(self) -> str:
-        """What changes when the shard does, as far as that can be told with no transfer. A missing one is an error."""
+        """Return a string that changes when the shard does, as far as headers tell. A missing shard is an error."""
         if self.address.startswith("pipe:"):
             return ""
-        headers = self._retried(lambda: asyncio.run(_get(self.address, self.timeout, None)))
+        headers = self._retried(lambda: _run_coroutine(_get(self.address, self.timeout, None)))
         return repr([headers.get(name) for name in ("ETag", "Last-Modified", "Content-Range", "Content-Length")])
 
     def download(self, file: BinaryIO) -> None:
-        """A tar with no end mark is fetched again. If it is the same every time, the shard itself is damaged."""
+        """Write the shard to `file`.
+
+        A tar with no end mark is fetched again. If its length is the same every time, the shard itself is cut off.
+        """
         lengths: list[int] = []
 
         def attempt() -> None:
             file.seek(0)
             file.truncate()
             self._transfer(_limited(file, MAX_SHARD_BYTES))
-            lengths.append(length := file.tell())
+            length = file.tell()
+            lengths.append(length)
             file.seek(max(0, length - 1024))
-            always_so = length > 0 and lengths == [length] * (1 + len(PAUSES))
-            if (length % 512 or file.read() != bytes(1024)) and not always_so:
+            has_end_mark = length % 512 == 0 and file.read() == bytes(1024)
+            is_cut_at_source = length > 0 and lengths == [length] * (1 + len(PAUSES))
+            if not (has_end_mark or is_cut_at_source):
                 raise FetchError(BROKEN, f"it ended after {length:,} bytes, before the end of the archive")
 
         self._retried(attempt)
@@ -116,9 +125,9 @@ class Remote:
 
     def _transfer(self, sink: Sink) -> None:
         if self.address.startswith("pipe:"):
-            _run(self.address.removeprefix("pipe:"), self.timeout, sink)
+            _run_command(self.address.removeprefix("pipe:"), self.timeout, sink)
         else:
-            asyncio.run(_get(self.address, self.timeout, sink))
+            _run_coroutine(_get(self.address, self.timeout, sink))
 
 
 def _limited(file: BinaryIO, max_bytes: int) -> Sink:
@@ -138,6 +147,22 @@ def _limited(file: BinaryIO, max_bytes: int) -> Sink:
 
 def _stalled(timeout: float) -> FetchError:
     return FetchError(TIMED_OUT, f"nothing came for {timeout:g} s (--data.remote_timeout)")
+
+
+def _run_coroutine(coroutine: Coroutine[None, None, T]) -> T:
+    """Return a coroutine's result. If this thread already runs an event loop, as in a notebook, use another thread."""
+    if not _has_event_loop():
+        return asyncio.run(coroutine)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, coroutine).result()
+
+
+def _has_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 async def _get(url: str, timeout: float, sink: Sink | None) -> Mapping[str, str]:
@@ -160,7 +185,8 @@ async def _get(url: str, timeout: float, sink: Sink | None) -> Mapping[str, str]
             raise _stalled(timeout) from None
 
 
-def _run(command: str, timeout: float, sink: Sink) -> None:
+def _run_command(command: str, timeout: float, sink: Sink) -> None:
+    """Run a shell command, and pass its output to `sink`."""
     with tempfile.TemporaryFile() as complaints:
         shell = ["bash", "-o", "pipefail", "-c", command]
         # In a session of its own, all that it starts can be ended at once, and Ctrl-C does not break a transfer.

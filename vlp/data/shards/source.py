@@ -1,4 +1,4 @@
-"""Shards as a source of samples."""
+"""`ShardSource` gives a loader the samples of many shards."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def kept_for(batch_size: int) -> int:
-    """For how many places of the run a shard stays open after it was last wanted.
+    """Return for how many samples of the run a shard stays open after it was last wanted.
 
     A lane reads from two shards for the length of a block, and a worker takes only some of the steps.
     """
@@ -29,13 +29,15 @@ def kept_for(batch_size: int) -> int:
 
 @dataclass
 class _Held:
+    """This is a shard that is open, or that a thread is opening."""
+
     shard: Future[Shard]
-    wanted_at: int  # the latest position in the run
-    process: int  # that opens it
+    wanted_at: int  # This is the latest position in the run that needs the shard.
+    process: int  # This is the id of the process whose thread opens it.
 
 
 class ShardSource:
-    """Reads shards in lane order. It holds no images, only the tables of contents of the shards that it is in.
+    """This source reads shards in `LaneOrder`. It holds no images, only the tables of contents of the open shards.
 
     While a lane is in one remote shard, the next is fetched.
     """
@@ -57,7 +59,9 @@ class ShardSource:
         chunk, lanes = chunk_and_lanes(batch_size)
         self._patience = kept_for(batch_size)
         is_remote = any(isinstance(shard.location, Remote) for shard in shards)
-        self._ahead = is_remote * (self._total // len(shards) // 2 // chunk) * chunk * lanes  # half a shard, same lane
+        # The sample that comes `_ahead` places later is in the same lane, and half a shard further on.
+        chunks_in_half_a_shard = self._total // len(shards) // 2 // chunk
+        self._ahead = chunks_in_half_a_shard * chunk * lanes if is_remote else 0
 
     def __len__(self) -> int:
         return self._total
@@ -67,15 +71,18 @@ class ShardSource:
         index, number = order.locate(place)
         shard = self._hold(index, position, position).result()
         if self._ahead and place + self._ahead < self._total:
-            self._hold(order.locate(place + self._ahead)[0], position + self._ahead, position)
+            upcoming_index, _ = order.locate(place + self._ahead)
+            self._hold(upcoming_index, position + self._ahead, position)
         return shard.read(number)
 
     def _hold(self, index: int, wanted_at: int, now: int) -> Future[Shard]:
+        """Return the future of a shard. If it is not held yet, start to open it and drop those no longer wanted."""
         held = self._held.get(index)
-        if not held or not (held.shard.done() or held.process == os.getpid()):  # a fork leaves threads behind
-            self._held = {key: one for key, one in self._held.items() if one.wanted_at > now - self._patience}
+        if not held or not (held.shard.done() or held.process == os.getpid()):  # Threads do not survive a fork.
+            self._held = {key: other for key, other in self._held.items() if other.wanted_at > now - self._patience}
             held = self._held[index] = _Held(Future(), wanted_at, os.getpid())
-            threading.Thread(target=self._open, args=(index, held.shard), daemon=True).start()  # a stop need not wait
+            # The thread is a daemon, so that a run that stops does not wait for a transfer.
+            threading.Thread(target=self._open, args=(index, held.shard), daemon=True).start()
         held.wanted_at = max(held.wanted_at, wanted_at)
         return held.shard
 

@@ -1,4 +1,4 @@
-"""Temporary files that a node's processes share: one of them writes it, and it lasts while any has it open."""
+"""A node's processes share temporary files. One of them writes a file, and it lasts while any has it open."""
 
 import atexit
 import fcntl
@@ -20,7 +20,10 @@ _next_sweep = 0.0
 
 
 class SharedFile:
-    """Its readers hold a shared lock, which ends with them however they end. A whole one has its owner's x bit."""
+    """This is the file for an `identity`, which the first process to need it fills by calling `write`.
+
+    Readers hold a shared lock, which is released however they end. The owner's execute bit marks a complete file.
+    """
 
     def __init__(self, identity: str, write: Callable[[BinaryIO], None]) -> None:
         folder = _folder()
@@ -39,7 +42,7 @@ class SharedFile:
         return os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
 
     def _is_whole(self) -> bool:
-        fcntl.flock(self._descriptor, fcntl.LOCK_SH)  # waits for a writer
+        fcntl.flock(self._descriptor, fcntl.LOCK_SH)  # This waits for a writer.
         return bool(os.fstat(self._descriptor).st_mode & stat.S_IXUSR)
 
     def _write_unless_another_does(self, write: Callable[[BinaryIO], None]) -> None:
@@ -55,7 +58,7 @@ class SharedFile:
                 write(file)
             os.fchmod(self._descriptor, 0o700)
         except BaseException:
-            fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # a forked worker would keep it locked
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # Otherwise a forked worker would keep it locked.
             raise
 
 
@@ -68,6 +71,7 @@ def _folder() -> Path:
 
 
 def _sweep_now_and_then(folder: Path) -> None:
+    """Sweep the folder, unless that would make sweeping take more than 2% of the time."""
     global _next_sweep
     if time.monotonic() >= _next_sweep:
         began = time.monotonic()

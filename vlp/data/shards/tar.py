@@ -1,4 +1,4 @@
-"""The table of contents of a tar file, read from its headers alone.
+"""This file lists a tar file's members from its headers alone.
 
 `tarfile`, and `webdataset` on top of it, take a damaged header or a cut-off file for the end of the archive, and spend
 about as long on a sample's headers as a JPEG decoder does on its pixels. This walk does neither.
@@ -17,7 +17,7 @@ _MAGIC_AT = 257
 
 
 def members(descriptor: int, damage: list[str]) -> Iterator[tuple[bytes, int, int]]:
-    """The name, offset and size of each regular file in a ustar, PAX or GNU archive.
+    """Yield the name, offset and size of each regular file in a ustar, PAX or GNU archive.
 
     What is wrong with the archive is added to `damage`. After a damaged header, the walk goes on at the next sound one.
     """
@@ -37,29 +37,31 @@ def members(descriptor: int, damage: list[str]) -> Iterator[tuple[bytes, int, in
             continue
         if start + size > length:
             break
-        if (kind := header[156:157]) in b"xL":  # a record that renames the next member
+        if (kind := header[156:157]) in b"xL":  # This record holds the next member's long name.
             long_name = _long_name(kind, os.pread(descriptor, min(size, _MAX_NAME_RECORD), start))
         else:
             if kind in b"0\0":
                 yield long_name or _short_name(header), start, size
             long_name = b""
-        offset = start + -(-size // BLOCK) * BLOCK
+        offset = start + (size + BLOCK - 1) // BLOCK * BLOCK
     if length:
         damage.append(f"it is cut off at byte {length:,}")
 
 
 def _checked_size(header: bytes) -> int:
-    """Negative where this is no sound header."""
+    """Return the size of the member that a header describes, or -1 if the header is damaged."""
     try:
-        stated, size = int(header[148:156].strip(b"\0 "), 8), int(header[124:136].strip(b"\0 ") or b"0", 8)
+        checksum = int(header[148:156].strip(b"\0 "), 8)
+        size = int(header[124:136].strip(b"\0 ") or b"0", 8)
     except ValueError:
         return -1
     # The checksum is the sum of the bytes, with its own field as eight spaces. Adler's low half is a quick such sum.
     total = (adler32(header, 0) & 0xFFFF) - (adler32(header[148:156], 0) & 0xFFFF) + 8 * 32
-    return -1 if (total - stated) % 65521 else size
+    return -1 if (total - checksum) % 65521 else size
 
 
 def _next_header(descriptor: int, first: int, length: int) -> int | None:
+    """Return the offset of the first sound header from `first` on, if there is one."""
     for base in range(first, length, _SCAN):
         stretch = os.pread(descriptor, _SCAN, base)
         for found in re.finditer(b"ustar", stretch):

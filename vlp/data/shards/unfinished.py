@@ -1,4 +1,4 @@
-"""How a folder shows that `vlp shard` has moved only some of its shards in."""
+"""This file recognises a folder into which `vlp shard` has moved only some of its shards."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -31,7 +31,10 @@ def unfinished_files(folder: Path) -> list[Path]:
 
 
 def _left_by_first_release(folder: Path) -> list[Path]:
-    """Version 0.1 left no mark. It moved shard 0 last, so that shard is still staged if the move was cut short."""
+    """Return the files of an unfinished set that version 0.1 wrote.
+
+    That version left no mark. It moved shard 0 last, so that shard is still staged if the move was cut short.
+    """
     if (folder / "00000.tar").exists() or not any(folder.glob(f"{STAGING_PREFIX}*/00000.part")):
         return []
     count_files = sorted(filter(_is_count_file_of_vlp_shard, folder.glob(f"{NUMBERED}_stats.json")))

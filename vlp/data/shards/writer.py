@@ -1,4 +1,4 @@
-"""Writing captioned images as WebDataset shards, laid out as img2dataset's are."""
+"""This file writes captioned images as WebDataset shards, in img2dataset's layout."""
 
 import io
 import json
@@ -29,16 +29,16 @@ _is_our_count_file = begins_with(rb'\{"format_version": \d+, "count": \d+, "succ
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
-    """A sample that is ready for a shard."""
+    """This is a sample with its image as a JPEG, ready for a shard."""
 
     sample: Captioned
     jpeg: bytes
 
 
 def to_jpeg(data: bytes, max_side: int) -> bytes:
-    """An image file as an upright JPEG with a shorter side of at most `max_side`: the same bytes, if it is one."""
+    """Return an image file as an upright JPEG with a shorter side of at most `max_side`, unchanged if it is one."""
     if _is_ordinary_jpeg(data, max_side):
-        open_image(data, min_side=1)  # the smallest scale still reads every byte
+        open_image(data, min_side=1)  # This checks the file. The smallest scale still reads every byte.
         return data
     image = open_image(data, min_side=max_side)
     scale = min(max_side / min(image.size), _MAX_JPEG_SIDE / max(image.size))
@@ -55,15 +55,15 @@ def _is_ordinary_jpeg(data: bytes, max_side: int) -> bool:
         with Image.open(io.BytesIO(data), formats=["JPEG"]) as image:
             upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
             return upright and image.mode in ("RGB", "L") and min(image.size) <= max_side
-    except Exception:  # the decoder will say what is wrong
+    except Exception:  # The decoder will say what is wrong.
         return False
 
 
 class ShardWriter:
-    """One shard and its count file. It is `NAME.part` until it is published."""
+    """This writes one shard and its count file. The shard is named `NAME.part` until it is published."""
 
     def __init__(self, tar: Path) -> None:
-        from webdataset import TarWriter  # it imports torch, for which `--help` and a mistyped flag should not wait
+        from webdataset import TarWriter  # It imports torch, for which `--help` should not wait.
 
         self.name, self._partial, self.samples = tar.name, tar.with_suffix(".part"), 0
         self._stream = self._partial.open("wb")
@@ -74,7 +74,8 @@ class ShardWriter:
             "txt": " ".join(caption.split()),
             "json": json.dumps({"caption": caption} | metadata, ensure_ascii=False),
         }
-        members = {name: text.encode(errors="replace") for name, text in texts.items()}  # JSON can hold half an emoji
+        # A caption from JSON can hold half of a surrogate pair, which UTF-8 cannot encode.
+        members = {name: text.encode(errors="replace") for name, text in texts.items()}
         self.add_members(key, {"jpg": jpeg, **members})
 
     def add_members(self, key: int, members: dict[str, bytes]) -> None:
@@ -86,7 +87,7 @@ class ShardWriter:
         self._archive.close()
         self._stream.close()
         flush_to_disk(self._partial)
-        self._archive = None  # It remembers every member.
+        self._archive = None  # This frees the archive's list of every member.
 
     def publish(self, folder: Path, more_stats: dict[str, Any]) -> None:
         """Move the finished shard into `folder`. Its count file never promises more samples than are there."""
@@ -100,9 +101,10 @@ class ShardWriter:
 
     def discard(self) -> None:
         """Remove the shard, unless it is published."""
-        for unfinished in (self._archive, self._stream) if self._archive else ():
-            with suppress(OSError):  # the disk may be full
-                unfinished.close()
+        if self._archive:
+            for unfinished in (self._archive, self._stream):
+                with suppress(OSError):  # The disk may be full.
+                    unfinished.close()
         self._archive = None
         self._partial.unlink(missing_ok=True)
 
