@@ -12,16 +12,18 @@ from vlp.data.loader import Loader, PatchDrop, Share
 from vlp.data.media.processor import ImageProcessor
 from vlp.data.media.sources import Deferred
 from vlp.data.sample import ListSource, Sample
+from vlp.data.shapes.samples import Shapes
 from vlp.data.shards.listing import list_shards
 from vlp.data.shards.source import ShardSource
-from vlp.data.text.sequences import CaptionProcessor
 from vlp.data.text.tokenizer import Tokenizer
+from vlp.tasks.captioning.samples import CaptionProcessor
 
 COUNTS, BATCH, STEPS = [17, 6], 6, 8  # This makes two epochs.
+TOKENIZER = Tokenizer.from_texts(caption.text for sample in Shapes("train", 50) for caption in sample.texts)
 
 
 def loader(folder, share):
-    text_processor = CaptionProcessor(Tokenizer.spelling(WORDS), 40, per_image=2, bidirectional_share=0.25)
+    text_processor = CaptionProcessor(TOKENIZER, 40, per_image=2, bidirectional_share=0.25)
     source = ShardSource(list_shards(str(folder)), BATCH, seed=3)
     drop = PatchDrop(4, 2, until_step=6)
     return Loader(source, ImageProcessor(16), text_processor, BATCH, share, seed=3, augment=True, drop=drop)

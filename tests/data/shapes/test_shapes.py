@@ -6,6 +6,7 @@ import numpy as np
 from vlp.data.shapes.motion import DIRECTIONS, captioned_clip
 from vlp.data.shapes.samples import Shapes, scene_of, share_of_things_right
 from vlp.data.shapes.scene import COLOURS, SIDE
+from vlp.data.text.tokenizer import Tokenizer
 
 
 def box_of(image, colour):
@@ -24,7 +25,9 @@ def test_captions_are_true_and_in_the_vocabulary():
     samples = list(Shapes("test", 200))
     assert share_of_things_right((sample.key, caption.text) for sample in samples for caption in sample.texts) == 1
     assert share_of_things_right((sample.key, other.texts[0].text) for sample, other in pairwise(samples)) < 0.2
-    assert {word for sample in samples for caption in sample.texts for word in caption.text.split()} <= set(WORDS)
+    tokenizer = Tokenizer.from_texts(caption.text for sample in Shapes("train", 200) for caption in sample.texts)
+    for caption in (caption for sample in samples for caption in sample.texts):
+        assert len(tokenizer.caption(caption.text)) == len(caption.text.split())
 
 
 def test_relations_are_true():
