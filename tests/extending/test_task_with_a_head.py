@@ -73,12 +73,14 @@ def test_its_head_is_stored_loaded_and_used(project, capsys):
     assert capsys.readouterr().out == "['red', 'blue']\n"
 
 
-def test_a_resumed_run_equals_the_unbroken_one(project):
+def test_a_resumed_run_equals_the_unbroken_one(project, caplog):
     unbroken, resumed = project / "runs" / "classes", project / "runs" / "resumed"
     rewound(unbroken, resumed, step=20)
     (checkpoint,) = (resumed / "checkpoints").iterdir()
     before = load_file(checkpoint / "model.safetensors")
-    run_program(project, "train_classes.py", *FLAGS, "--output=runs/resumed")
+    with caplog.at_level("INFO", logger="vlp"):
+        run_program(project, "train_classes.py", *FLAGS, "--output=runs/resumed")
+    assert "Resuming after step 20" in caplog.text
     expected, found = (load_file(run / "model" / "model.safetensors") for run in (unbroken, resumed))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert not torch.equal(found["heads.classes.linear.weight"], before["heads.classes.linear.weight"])

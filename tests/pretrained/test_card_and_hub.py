@@ -1,11 +1,10 @@
-"""What others build on: the model card, the hub, and light imports."""
+"""Sharing a model: its card, and loading it by its name on the hub."""
 
 import hashlib
 import json
 import subprocess
 import sys
 
-import pytest
 import yaml
 from helpers import SMALL_MODEL, environment, write_karpathy
 
@@ -57,23 +56,3 @@ def test_a_model_loads_by_its_hub_name_without_the_training_libraries(saved_mode
     caption, modules = subprocess.check_output(command, cwd=tmp_path, env=variables, text=True).splitlines()
     assert caption == f"a.png\t{vlp.load(saved_model).caption(picture)[0].text}"
     assert not {"deepspeed", "webdataset", "accelerate", "transformers", "av"} & set(modules.split())
-
-
-@pytest.mark.parametrize("command", ["events", "ground", "regions", "compare", "caption", "score"])
-def test_help_does_not_wait_for_torch(command):
-    program = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import vlp.cli; vlp.cli.main()"
-    printed = subprocess.check_output([sys.executable, "-c", program, command, "--help"], text=True)
-    assert "usage: vlp" in printed
-    assert "torch" not in printed.split()
-
-
-def test_evaluate_takes_counts_and_int8(saved_model, vlp_command, tmp_path):
-    flags = [
-        "--model",
-        saved_model,
-        *write_karpathy(tmp_path, val=3),
-        "--beam_size=1",
-        "--batch_size=2",
-        "--max_length=4",
-    ]
-    assert "CIDEr" in json.loads(vlp_command("evaluate", "coco", *flags, "--precision=int8").out)["val"]

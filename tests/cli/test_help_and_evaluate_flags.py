@@ -1,0 +1,28 @@
+"""Help comes at once, and `vlp evaluate` takes the flags of generation."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from helpers import write_karpathy
+
+
+@pytest.mark.parametrize("command", ["events", "ground", "regions", "compare", "caption", "score"])
+def test_help_does_not_wait_for_torch(command):
+    program = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import vlp.cli; vlp.cli.main()"
+    printed = subprocess.check_output([sys.executable, "-c", program, command, "--help"], text=True)
+    assert "usage: vlp" in printed
+    assert "torch" not in printed.split()
+
+
+def test_evaluate_takes_counts_and_int8(saved_model, vlp_command, tmp_path):
+    flags = [
+        "--model",
+        saved_model,
+        *write_karpathy(tmp_path, val=3),
+        "--beam_size=1",
+        "--batch_size=2",
+        "--max_length=4",
+    ]
+    assert "CIDEr" in json.loads(vlp_command("evaluate", "coco", *flags, "--precision=int8").out)["val"]
