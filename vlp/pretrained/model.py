@@ -9,7 +9,7 @@ from typing import Any
 from vlp.data.media.sources import Media
 from vlp.data.records import Event
 from vlp.errors import BadSample
-from vlp.tasks.batching import as_list, or_raise
+from vlp.tasks.batching import as_iterable, as_list, or_raise, single_image
 from vlp.tasks.bundle import ModelBundle
 from vlp.tasks.captioning.inference import Caption, stream_captions
 from vlp.tasks.events.inference import EventGenerator, Video
@@ -20,7 +20,11 @@ from vlp.tasks.vqa.inference import Answer, answer_questions
 
 
 class Model(ModelBundle):
-    """An image is a path, bytes, a PIL image, an array or a tensor. A path may also name a clip or stored features."""
+    """An image is a path, bytes, a PIL image, an array or a tensor. A path may also name a clip or stored features.
+
+    An array or a tensor holds uint8, or floats from 0 to 1. It is [height, width], or has 1 to 4 channels as its first
+    or last axis. One that has four axes is a batch of images.
+    """
 
     def caption(self, images: Media | Iterable[Media], **options: Any) -> list[Caption]:
         """Return one caption for each image.
@@ -31,13 +35,13 @@ class Model(ModelBundle):
 
     def captions(self, images: Media | Iterable[Media], count: int = 5, **options: Any) -> list[list[Caption]]:
         """Return `count` different captions for each image, with the usual one first."""
-        return [or_raise(result) for _, result in self.stream(as_list(images), count=count, **options)]
+        return [or_raise(result) for _, result in self.stream(images, count=count, **options)]
 
     def stream(
-        self, images: Iterable[Media], *, batch_size: int | None = None, **options: Any
+        self, images: Media | Iterable[Media], *, batch_size: int | None = None, **options: Any
     ) -> Iterator[tuple[Media, list[Caption] | BadSample]]:
         """Yield each image with its captions, or with the reason that it has none. Memory holds two batches at most."""
-        return stream_captions(self, images, batch_size, **options)
+        return stream_captions(self, as_iterable(images), batch_size, **options)
 
     def answer(
         self, images: Media | Iterable[Media], questions: str | Iterable[str], *, batch_size: int | None = None
@@ -61,17 +65,20 @@ class Model(ModelBundle):
 
     def ground(self, image: Media, sentence: str) -> list[Region]:
         """Return a box for each phrase of `sentence` that names something to be seen."""
-        return ground_sentence(self, image, sentence)
+        return ground_sentence(self, single_image(image), sentence)
 
     def regions(
         self, image: Media, boxes: Sequence[Sequence[float]] | None = None, time: float | None = None
     ) -> list[Region]:
         """Return the image's regions with a phrase each; or a phrase for each of `boxes`, at this second of a clip."""
-        return find_regions(self, image, boxes, time)
+        return find_regions(self, single_image(image), boxes, time)
 
     def explain(self, image: Media, text: str | None = None, method: Method | None = None) -> Explanation:
         """Return where, and in a clip when, the model finds each word of `text`, or of its own caption."""
-        return explain(self, image, self.caption(image)[0].text if text is None else text, method)
+        image = single_image(image)
+        if text is None:
+            text = self.caption([image])[0].text
+        return explain(self, image, text, method)
 
     def find(self, query: str, folder: str | PathLike[str], count: int = 10, batch_size: int | None = None) -> Found:
         """Return the files in `folder` that best match `query`. An index is kept, so only new files are read."""

@@ -81,7 +81,7 @@ def _predict(model: ModelBundle, styles: list[str], batch: Batch) -> list[_Predi
     network, visual = model.network, model.see(batch.inputs)
     in_references = {caption.style for captions in batch.texts for caption in captions}
     scored_styles = [None, *(style for style in styles if style in in_references)]
-    by_style = {style: CaptionGenerator(model, Steering(style=style))(visual) for style in scored_styles}
+    by_style = {style: CaptionGenerator(model, Steering(style=style))(batch.inputs, visual) for style in scored_styles}
     captions = [{style: found[slot][0].text for style, found in by_style.items()} for slot in range(len(batch.keys))]
 
     nothing = [None] * len(batch.keys)

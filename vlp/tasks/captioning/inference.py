@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vlp.data.media.sources import Media
-from vlp.data.media.tensors import Inputs
+from vlp.data.media.tensors import Inputs, VisualFeatures
 from vlp.errors import BadSample, UserError
 from vlp.generation import Constraints, Decoding, Hypothesis
 from vlp.generation.diversity import most_different
@@ -90,9 +90,12 @@ class CaptionGenerator:
         return self._steering.count * (1 + len(_words(self._steering.include)))
 
     @torch.no_grad()
-    def __call__(self, inputs: Inputs) -> list[list[Caption]]:
-        """Return each image's captions, with the best first. Boxes are in shares of the picture."""
-        visual, count = self._model.see(inputs), self._steering.count
+    def __call__(self, inputs: Inputs, visual: VisualFeatures | None = None) -> list[list[Caption]]:
+        """Return each image's captions, with the best first. Boxes are in shares of the picture.
+
+        A caller that has already run the vision encoder on `inputs` gives its result as `visual`.
+        """
+        visual, count = self._model.see(visual or inputs), self._steering.count
         candidates: list[dict[str, Hypothesis]] = [{} for _ in visual.features]
         for decoding, groups in self._searches():
             prompts = [[self._prompt] * groups] * len(candidates)
@@ -120,10 +123,9 @@ class CaptionGenerator:
 
     def _seeds(self, inputs: Inputs) -> list[int]:
         """Seed each image by its content, so that it gets the same samples wherever it stands in a batch."""
-        firsts = (
-            values[0].contiguous().view(torch.uint8).cpu().numpy() for values in inputs[0]
-        )  # These are not padding.
-        return [(self._steering.seed % 2**31) << 32 | zlib.crc32(first.data) for first in firsts]
+        firsts = inputs[0][:, 0].cpu()  # An image's first frame, or its first stored feature, is never padding.
+        checksums = [zlib.crc32(first.contiguous().view(torch.uint8).numpy().data) for first in firsts]
+        return [(self._steering.seed % 2**31) << 32 | checksum for checksum in checksums]
 
     def _text(self, hypothesis: Hypothesis) -> str:
         decode = self._model.tokenizer.decode

@@ -16,29 +16,38 @@ from vlp.errors import UserError
 
 def event_entries(annotations: Path, root: Path | None, rules: int = CURRENT_RULES) -> list[Entry]:
     """Return each video with every annotator's events. `annotations` is a file, or a pattern for several."""
-    files = [annotations] if annotations.exists() else sorted(map(Path, glob.glob(str(annotations))))  # noqa: PTH207
-    annotated: dict[str, list[Annotated]] = defaultdict(list)
-    for file in files or [annotations]:
-        for name, annotation in read_events(file).items():
-            annotated[name].append(annotation)
+    annotated = _annotations_by_video(annotations)
     root = root or annotations.parent
-    videos, by_annotator = readable_videos(annotated, root, rules), {}
-    for name, entry in videos.items():
-        media = entry.sample.media
-        if not (duration := media.duration if isinstance(media, Clip) else annotated[name][0].duration):
+    videos = readable_videos(annotated, root, rules)
+    by_annotator = {}
+    for name, video in videos.items():
+        media = video.sample.media
+        duration = media.duration if isinstance(media, Clip) else annotated[name][0].duration
+        if not duration:
             raise UserError(f"{annotations}: {name} has no duration, which stored features need")
         by_annotator[name] = tuple(VideoEvents(duration, annotation.events) for annotation in annotated[name])
     entries = [
         Entry(Sample(name, videos[name].sample.media, texts), annotated[name][0].split, videos[name].path)
         for name, texts in fitted(by_annotator, annotations).items()
     ]
-    if rules == FIRST_RULES:
+    if rules == FIRST_RULES:  # A run that began without the unreadable test videos resumes on the same data.
         return entries
-    lacking = (name for name in annotated if name not in videos and _is_for_testing(annotated[name]))
-    return entries + [_without_video(name, annotated[name], root) for name in lacking]
+    unreadable_tests = [name for name in annotated if name not in videos and _is_for_testing(annotated[name])]
+    return entries + [_without_video(name, annotated[name], root) for name in unreadable_tests]
+
+
+def _annotations_by_video(pattern: Path) -> dict[str, list[Annotated]]:
+    """Return what each file says of each video. Each file that matches `pattern` is one annotator's."""
+    files = [pattern] if pattern.exists() else sorted(map(Path, glob.glob(str(pattern))))  # noqa: PTH207
+    annotated = defaultdict(list)
+    for file in files or [pattern]:  # If nothing matches, the reader reports the missing file.
+        for name, annotation in read_events(file).items():
+            annotated[name].append(annotation)
+    return annotated
 
 
 def _is_for_testing(annotations: list[Annotated]) -> bool:
+    """Say whether a video is in the test split, or has no published events."""
     return annotations[0].split == "test" or not any(annotation.events for annotation in annotations)
 
 
@@ -50,5 +59,6 @@ def _without_video(name: str, annotations: list[Annotated], root: Path) -> Entry
 
 
 def without_empty_annotations(entry: Entry) -> Entry:
+    """Leave out the annotators who gave a video no events."""
     annotations = tuple(annotation for annotation in entry.sample.texts if annotation.events)
     return entry._replace(sample=entry.sample._replace(texts=annotations))

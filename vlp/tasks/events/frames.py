@@ -1,4 +1,4 @@
-"""A long video as numbered frames at a fixed rate, whether it is pixels, cached features or stored ones."""
+"""Reading a long video as numbered frames at a fixed rate, from its pixels or from cached or stored features."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ MAX_SECONDS = 48 * 3600
 
 @dataclass(frozen=True)
 class VideoFrames:
-    """Frame n is the one at (n + ½) / `fps` seconds. Boundary n lies before it."""
+    """A video's frames. Frame n is taken at (n + ½) / `fps` seconds, and boundary n lies just before frame n."""
 
     media: Media
     duration: float
@@ -33,17 +33,19 @@ class VideoFrames:
         return max(1, round(self.duration * self.fps))
 
     def boundaries(self, start: float, end: float) -> tuple[int, int]:
-        """The nearest to these seconds that have a frame between them."""
+        """Return the boundaries nearest to these seconds that have at least one frame between them."""
         first, last = (math.ceil(seconds * self.fps - 0.5) for seconds in (start, end))
         first = min(first, len(self) - 1)
         return first, min(max(last, first + 1), len(self))
 
     def seconds(self, boundary: int) -> float:
+        """Return the time of a boundary. The last boundary is the video's end."""
         return self.duration if boundary >= len(self) else boundary / self.fps
 
     def take(self, numbers: Sequence[int], image_processor: ImageProcessor, crop: Box = WHOLE) -> Inputs:
-        """These ascending frames as one clip. Past the end it is the last one again."""
-        media, inside = present(self.media), np.minimum(numbers, len(self) - 1)
+        """Return the frames with these ascending numbers as one clip. Past the end, the last frame is repeated."""
+        media = present(self.media)
+        inside = np.minimum(numbers, len(self) - 1)
         shares = np.minimum((inside + 0.5) / self.fps / self.duration, Segment.LAST)
         if isinstance(media, Features):
             return image_processor.frames_of(media, shares)
@@ -52,24 +54,34 @@ class VideoFrames:
         return image_processor.pixels(media, shares.tolist(), crop)
 
     def in_chunks(self, frames: int) -> list[Segment]:
-        """As short clips of so many frames, whose features can be cached like any clip's."""
+        """Return the video as short clips of so many frames, whose features can be cached like any clip's."""
         if not isinstance(self.media, Clip):
             return []
-        share, count = frames / self.fps / self.duration, math.ceil(len(self) / frames)
+        share = frames / self.fps / self.duration
+        count = math.ceil(len(self) / frames)
         return [Segment(self.media, number * share, (number + 1) * share) for number in range(count)]
 
 
 def spread_frames(first: int, last: int, count: int, random: np.random.Generator | None = None) -> tuple[int, ...]:
-    """`count` frames between two boundaries, one from each equal stretch: its middle, or any."""
-    within = 0.5 if random is None else random.random(count)
-    return tuple((first + (np.arange(count) + within) * (last - first) / count).astype(int).tolist())
+    """Return a frame from each of `count` equal stretches between two boundaries: its middle one, or a random one."""
+    within_stretch = 0.5 if random is None else random.random(count)
+    frames = first + (np.arange(count) + within_stretch) * (last - first) / count
+    return tuple(frames.astype(int).tolist())
 
 
 def _from_chunks(chunks: Chunks, numbers: np.ndarray) -> VisualFeatures:
-    needed, place = np.unique(numbers // chunks.frames, return_inverse=True)
-    read = [present(chunks.clips[number]) for number in needed]
-    if not all(isinstance(one, VisualFeatures) for one in read):
-        raise BadSample("a part of the video is damaged")
-    features, boxes = (torch.cat([one[part] for one in read]) for part in (0, 1))  # type: ignore[index, misc]
+    """Return these frames as one clip, reading only the cached chunks that hold them."""
+    chunk_of_frames, within_chunk = np.divmod(numbers, chunks.frames)
+    needed, among_needed = np.unique(chunk_of_frames, return_inverse=True)
+    read = [_cached_features(chunks.clips[number]) for number in needed]
+    features = torch.cat([chunk.features for chunk in read])
+    boxes = torch.cat([chunk.boxes for chunk in read])
     stills = as_frames(VisualFeatures(features, boxes), chunks.frames)
-    return as_clips(stills, torch.from_numpy(place * chunks.frames + numbers % chunks.frames)[None])
+    return as_clips(stills, torch.from_numpy(among_needed * chunks.frames + within_chunk)[None])
+
+
+def _cached_features(chunk: Media) -> VisualFeatures:
+    features = present(chunk)
+    if not isinstance(features, VisualFeatures):  # The cache leaves a clip that it cannot read as it is.
+        raise BadSample("a part of the video is damaged")
+    return features

@@ -7,7 +7,7 @@ from pathlib import Path
 from vlp.data.annotations.entities import read_entities
 from vlp.data.annotations.headerless import flickr_splits
 from vlp.data.annotations.source import read_lines, report_skipped
-from vlp.data.annotations.video_entities import GroundedSegment, read_video_entities
+from vlp.data.annotations.video_entities import read_video_entities
 from vlp.data.entries import Entry, located
 from vlp.data.files import IMAGE_SUFFIXES, stem_of, suffixes_under, walk
 from vlp.data.long_videos import readable_videos
@@ -20,56 +20,68 @@ from vlp.system import in_parallel
 
 
 def entity_entries(entities: Path, images: Path, names: Path | None = None, rules: int = CURRENT_RULES) -> list[Entry]:
-    """All, or those that the file `names` lists. Flickr's split lists count if they lie in or beside `entities`."""
-    captions = read_entities(entities, {_photo(name) for name in read_lines(names)} if names else None, rules)
-    listed = (flickr_splits(entities) if entities.is_dir() else {}) or flickr_splits(entities.parent)
-    splits = {_photo(name): split for name, split in listed.items()}
+    """Return the photographs of Flickr30k Entities: all of them, or those that the file `names` lists.
+
+    They get their splits from Flickr's split lists, if those lie in or beside `entities`.
+    """
+    wanted = {_photo_id(name) for name in read_lines(names)} if names else None
+    captions = read_entities(entities, wanted, rules)
+    lists_inside = flickr_splits(entities) if entities.is_dir() else {}
+    listed = lists_inside or flickr_splits(entities.parent)
+    splits = {_photo_id(name): split for name, split in listed.items()}
     if not names and splits.keys() & captions.keys():
         report_skipped(entities, "images that are in no split", [name for name in captions if name not in splits])
-        captions = {name: own for name, own in captions.items() if name in splits}
+        captions = {name: texts for name, texts in captions.items() if name in splits}
     suffixes = suffixes_under(rules, IMAGE_SUFFIXES)
-    files = {_photo(file.name): file.name for file in walk([images], suffixes)} if images.is_dir() else {}
-    records = [(name, files.get(name, name), own, splits.get(name)) for name, own in captions.items()]
+    files = {_photo_id(file.name): file.name for file in walk([images], suffixes)} if images.is_dir() else {}
+    records = [(name, files.get(name, name), texts, splits.get(name)) for name, texts in captions.items()]
     return located(records, images, suffixes, rules)
 
 
-def _photo(name: str) -> str:
-    """Flickr8k's `1056338697_4f7d7ce270.jpg` is Flickr30k's `1056338697.jpg`."""
-    number, _, secret = (stem := stem_of(name)).partition("_")
+def _photo_id(name: str) -> str:
+    """Return a photograph's id. Flickr8k's `1056338697_4f7d7ce270.jpg` is Flickr30k's `1056338697.jpg`."""
+    stem = stem_of(name)
+    number, _, secret = stem.partition("_")
     return number if number.isdecimal() and len(secret) == 10 else stem
 
 
 def segment_entries(annotations: Path, root: Path, rules: int = CURRENT_RULES) -> list[Entry]:
-    """Each segment of ActivityNet-Entities as a clip. It has its video's name, so that videos are held out whole."""
+    """Return each segment of ActivityNet-Entities as a clip. Its key is its video's, so videos are held out whole."""
     by_video = defaultdict(list)
     for segment in read_video_entities(annotations):
         by_video[segment.video].append(segment)
-    videos, late = readable_videos(by_video, root, rules), []
+    videos = readable_videos(by_video, root, rules)
+    past_the_end = []
 
     def clips(name: str) -> Iterator[Entry]:
-        if not isinstance(video := videos[name].sample.media, Clip):
+        video = videos[name].sample.media
+        if not isinstance(video, Clip):
             raise UserError(f"boxes are learned from videos, not from the stored features in {root}")
         width, height = size_of(video)
-        for one in by_video[name]:
-            if one.start >= video.duration:
-                late.append(name)
+        for segment in by_video[name]:
+            if segment.start >= video.duration:
+                past_the_end.append(name)
                 continue
-            clip = Segment(video, max(0, one.start / video.duration), min(1, one.end / video.duration))
-            yield Entry(Sample(name, clip, (_in_shares(one, width / height),)), one.split, videos[name].path)
+            clip = Segment(video, max(0, segment.start / video.duration), min(1, segment.end / video.duration))
+            caption = _with_boxes_in_shares(segment.caption, width / height)
+            yield Entry(Sample(name, clip, (caption,)), segment.split, videos[name].path)
 
-    found = dict(zip(videos, in_parallel(lambda name: list(clips(name)), videos), strict=True))
-    report_skipped(
-        root, "videos that cannot be read", [name for name, own in found.items() if isinstance(own, BadSample)]
-    )
-    report_skipped(annotations, "segments that lie outside their video", late)
-    return [entry for own in found.values() if not isinstance(own, BadSample) for entry in own]
+    entries: list[Entry] = []
+    unreadable = []
+    for name, result in zip(videos, in_parallel(lambda name: list(clips(name)), videos), strict=True):
+        if isinstance(result, BadSample):
+            unreadable.append(name)
+        else:
+            entries += result
+    report_skipped(root, "videos that cannot be read", unreadable)
+    report_skipped(annotations, "segments that lie outside their video", past_the_end)
+    return entries
 
 
-def _in_shares(segment: GroundedSegment, aspect: float) -> Grounded:
-    phrases = (
-        one._replace(
-            boxes=tuple((left, top * aspect, right, bottom * aspect) for left, top, right, bottom in one.boxes)
-        )
-        for one in segment.caption.phrases
-    )
-    return segment.caption._replace(phrases=tuple(phrases))
+def _with_boxes_in_shares(caption: Grounded, aspect_ratio: float) -> Grounded:
+    """Turn the boxes' top and bottom edges into shares of the frame's height. The file has shares of its width."""
+    phrases = []
+    for phrase in caption.phrases:
+        boxes = [(left, top * aspect_ratio, right, bottom * aspect_ratio) for left, top, right, bottom in phrase.boxes]
+        phrases.append(phrase._replace(boxes=tuple(boxes)))
+    return caption._replace(phrases=tuple(phrases))

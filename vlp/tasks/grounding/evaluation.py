@@ -62,7 +62,7 @@ def _predict(model: ModelBundle, final: bool, batch: Batch) -> list[_Prediction]
     pairs = [list(chain.from_iterable(map(_paired, *image))) for image in zip(references, found, strict=True)]
     if not final:
         return list(map(_Prediction, pairs))
-    captions = [best for best, *_ in CaptionGenerator(model, Steering(ground=True))(visual)]
+    captions = [best for best, *_ in CaptionGenerator(model, Steering(ground=True))(batch.inputs, visual)]
     return list(map(_Prediction, pairs, captions, _named_boxes(grounder, visual, captions, batch.texts)))
 
 

@@ -1,4 +1,4 @@
-"""Where in a picture, and when in a clip, a model finds the words of a sentence."""
+"""Finding where in a picture, and when in a clip, a model sees the words of a sentence."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,140 +10,172 @@ from PIL import Image
 from torch import Tensor
 
 from vlp.data.batch import map_tensors, to_device
-from vlp.data.media.sources import Media, by_suffix, pictures, present
+from vlp.data.media.sources import Media, pictures, present
 from vlp.data.media.tensors import Pixels, VisualFeatures, even_times, whole_boxes
 from vlp.data.text.cleaning import clean
 from vlp.errors import BadSample, UserError
-from vlp.tasks.batching import naming
+from vlp.tasks.batching import as_media, naming
 from vlp.tasks.bundle import ModelBundle
 from vlp.tasks.saliency.close_ups import close_ups, has_close_ups
-from vlp.tasks.saliency.probes import SIDE, heat, one_by_one, word_losses
+from vlp.tasks.saliency.probes import MAP_SIZE, heat_map, single_token_probes, word_losses
 
 Method = Literal["focused", "parts"]
-FRAMES = 12
-_SHOWN_SIDE = 480
-_NEXT_TO_ONE = 0.3  # what a key frame loses by standing beside another
-_NEIGHBOURS = 0.5  # how much the words on either side count: "the red circle" is one thing
+FRAMES = 12  # A clip is explained on this many frames.
+_SHOWN_SIDE = 480  # Pictures are decoded at this size or more, since the explanation's page shows them.
+_ADJACENT_FRAME_COST = 0.3  # This is added to the loss of a key frame that is next to another.
+_NEIGHBOUR_WEIGHT = 0.5  # The words on either side of a word count this much, since "the red circle" is one thing.
 
 
 class Peak(NamedTuple):
-    x: float  # from 0 to 1, like the others
+    """The place and the moment at which a word's map is highest. All three run from 0 to 1."""
+
+    x: float
     y: float
     time: float
 
 
 @dataclass(frozen=True)
 class Explanation:
+    """A heat map for each word of a sentence."""
+
     words: list[str]
-    maps: np.ndarray  # [words, frames, rows, columns]; each word's sums to 1
-    frames: list[Image.Image]  # one for an image, and none for stored features
-    losses: np.ndarray  # [words, frames]: the cross-entropy with that frame alone
+    maps: np.ndarray  # [words, frames, rows, columns]; each word's maps sum to 1.
+    frames: list[Image.Image]  # An image has one frame, and stored features have none.
+    losses: np.ndarray  # [words, frames]; this is a word's cross-entropy when the model sees only that frame.
 
     @property
     def times(self) -> list[float]:
-        """Of the frames, as shares of the clip."""
+        """Return the frames' moments, as shares of the clip."""
         return even_times(self.maps.shape[1])
 
     @property
     def timelines(self) -> np.ndarray:
-        """[words, frames]"""
+        """Return how much of each word's saliency falls on each frame: [words, frames]."""
         return self.maps.sum(axis=(2, 3))
 
     @property
     def peaks(self) -> list[Peak]:
-        frames = self.timelines.argmax(axis=1)
-        return [Peak(*peak_of(own[frame]), self.times[frame]) for own, frame in zip(self.maps, frames, strict=True)]
+        """Return each word's peak, within the frame that has most of its saliency."""
+        best_frames = self.timelines.argmax(axis=1)
+        return [Peak(*peak_of(self.maps[word, frame]), self.times[frame]) for word, frame in enumerate(best_frames)]
 
     def key_frames(self, count: int = 3) -> list[int]:
-        """The frames that best account for the sentence, in order: the best, then each that adds most to those."""
+        """Return the numbers of the frames that together account best for the sentence, in the clip's order.
+
+        They are chosen greedily. Each word takes its lowest loss among the chosen frames.
+        """
         chosen: list[int] = []
-        alone = self.losses.sum(axis=0)
-        for _ in range(min(count, len(alone))):
-            best = self.losses[:, chosen].min(axis=1, initial=np.inf, keepdims=True)
-            cost = np.minimum(best, self.losses).sum(axis=0) + alone / 10  # a frame that is good alone breaks ties
-            cost += _NEXT_TO_ONE * np.isin(np.arange(len(cost)), np.add.outer(chosen, [-1, 1]))
+        sentence_losses = self.losses.sum(axis=0)
+        frames = np.arange(len(sentence_losses))
+        for _ in range(min(count, len(frames))):
+            lowest_so_far = self.losses[:, chosen].min(axis=1, initial=np.inf, keepdims=True)
+            cost = np.minimum(lowest_so_far, self.losses).sum(axis=0)
+            cost += sentence_losses / 10  # A tie goes to the frame that is better by itself.
+            adjacent = [frame + step for frame in chosen for step in (-1, 1)]
+            cost += _ADJACENT_FRAME_COST * np.isin(frames, adjacent)
             cost[chosen] = np.inf
             chosen.append(int(cost.argmin()))
         return sorted(chosen)
 
 
-def peak_of(heat_map: np.ndarray) -> tuple[float, float]:
-    row, column = divmod(int(heat_map.argmax()), SIDE)
-    return (column + 0.5) / SIDE, (row + 0.5) / SIDE
+def peak_of(heat: np.ndarray) -> tuple[float, float]:
+    """Return the x and y of a map's highest value, from 0 to 1."""
+    row, column = divmod(int(heat.argmax()), MAP_SIZE)
+    return (column + 0.5) / MAP_SIZE, (row + 0.5) / MAP_SIZE
 
 
 def explain(model: ModelBundle, media: Media, text: str, method: Method | None = None) -> Explanation:
-    if not (words := [word for word in clean(text).split() if model.tokenizer.encode(word)]):
+    """Return the maps of each word of `text`. Probes say where in a frame it is, and whole frames say when."""
+    words = [word for word in clean(text).split() if model.tokenizer.encode(word)]
+    if not words:
         raise UserError("there are no words to explain; give a sentence")
-    scene = Scene(model, media, method)
-    (by_part,), (by_frame,) = scene.losses(scene.probes, [words]), scene.losses(scene.frames, [words])
-    places = torch.arange(len(words))
-    context = _NEIGHBOURS ** (places[:, None] - places).abs() * ((places[:, None] - places).abs() <= 1)
-    maps = scene.maps(context @ by_part) * (-context @ by_frame).softmax(dim=1)[..., None, None]
-    return Explanation(words, maps.numpy(), scene.pictures, by_frame.numpy())
+    probed = ProbedMedia(model, media, method)
+    (probe_losses,) = probed.losses(probed.probes, [words])
+    (frame_losses,) = probed.losses(probed.frames, [words])
+    with_neighbours = _neighbour_weights(len(words))
+    timelines = (-with_neighbours @ frame_losses).softmax(dim=1)
+    maps = probed.maps(with_neighbours @ probe_losses) * timelines[..., None, None]
+    return Explanation(words, maps.numpy(), probed.pictures, frame_losses.numpy())
 
 
-class Scene:
-    """An image or a clip, cut up into probes.
+class ProbedMedia:
+    """An image or a clip, cut up into `probes` and into whole `frames`. Both are batches that the model can read.
 
-    With `parts`, those are what the decoder usually gets. With `focused` and a ViT, each is the class token as it would
-    be if it attended to one patch, and the maps are weighted by the attention that it does pay.
+    With the method `parts`, a probe is one visual token. With `focused` and a ViT, it is the class token as it would be
+    if it attended to one patch, and the maps are weighted by the attention that the real class token pays.
     """
 
     @torch.no_grad()
     def __init__(self, model: ModelBundle, media: Media, method: Method | None = None) -> None:
         if method not in (None, *get_args(Method)):
             raise UserError(f"the method must be {' or '.join(get_args(Method))}, not {method!r}")
-        self._model = model
+        self._model, processor = model, model.image_processor
         self._attention: Tensor | None = None
         try:
-            shown = present(by_suffix(media))
-            self.pictures = pictures(
-                shown, even_times(FRAMES), None if model.image_processor.resize_to else _SHOWN_SIDE
-            )
-            views = list(map(model.image_processor, self.pictures)) or [model.image_processor(shown)]
+            source = present(as_media(media))
+            self.pictures = pictures(source, even_times(FRAMES), None if processor.resize_to else _SHOWN_SIDE)
+            inputs = [processor(picture) for picture in self.pictures] or [processor(source)]
         except BadSample as fault:
             raise naming(media, fault) from None
-        if isinstance(views[0], Pixels):
-            self._cut_pixels(Pixels(torch.cat([view[0] for view in views])), focused=method != "parts")
+        if stills := [still.values for still in inputs if isinstance(still, Pixels)]:
+            self._cut_pixels(Pixels(torch.cat(stills)), focused=method != "parts")
         else:
-            stored = model.see(views[0])
-            self.frames = stored if stored.times is None else one_by_one(stored)
-            self.probes, self._boxes = one_by_one(stored), self.frames.boxes[0].cpu()
-
-    def _cut_pixels(self, pixels: Pixels, focused: bool) -> None:
-        encoder = self._model.network.vision_encoder
-        assert encoder
-        if focused and has_close_ups(encoder):
-            frames, parts, attention = close_ups(encoder, to_device(pixels, self._model.device))
-            self._attention, boxes = attention.float().cpu(), parts.boxes[0]
-            parts = parts._replace(boxes=whole_boxes(*parts.boxes.shape[:2]).to(boxes.device))
-        else:
-            frames = self._model.see(pixels)
-            parts = map_tensors(lambda tensor: tensor[:, encoder.spec.class_tokens :], frames)
-            boxes = parts.boxes[0]
-        self.frames, self.probes = _in_time(frames), one_by_one(_in_time(parts))
-        left, top, right, bottom = self._model.image_processor.window(*self.pictures[0].size)
-        self._boxes = boxes.cpu() * torch.tensor([right - left, bottom - top] * 2) + torch.tensor([left, top] * 2)
+            self._cut_stored_features(model.see(inputs[0]))
 
     def losses(self, probes: VisualFeatures, sentences: Sequence[Sequence[str]]) -> list[Tensor]:
-        """For each sentence of words, [words, probes]."""
+        """Return the loss of each sentence's words under each of `probes`: [words, probes]."""
         model = self._model
-        encoded = [list(map(model.tokenizer.encode, words)) for words in sentences]
-        if max(sum(map(len, words)) for words in encoded) > (positions := model.max_positions):
-            raise UserError(f"a sentence to explain may have at most {positions} tokens")
+        encoded = [[model.tokenizer.encode(word) for word in words] for words in sentences]
+        longest = max(sum(map(len, words)) for words in encoded)
+        if longest > model.max_positions:
+            raise UserError(f"a sentence to explain may have at most {model.max_positions} tokens")
         return word_losses(model.network.captioner(), model.vocabulary.start, probes, encoded)
 
     def maps(self, losses: Tensor) -> Tensor:
-        """[n, probes] gives [n, frames, rows, columns], where each frame's sums to 1."""
-        maps = heat((-losses.unflatten(1, (-1, len(self._boxes)))).softmax(dim=2), self._boxes)
+        """Turn losses [words, probes] into maps [words, frames, rows, columns], each of which sums to 1."""
+        by_frame = losses.unflatten(1, (-1, len(self._boxes)))
+        maps = heat_map((-by_frame).softmax(dim=2), self._boxes)
         if self._attention is not None:
-            maps *= heat(self._attention, self._boxes)
+            maps *= heat_map(self._attention, self._boxes)
         return maps / maps.sum(dim=(2, 3), keepdim=True)
 
+    def _cut_stored_features(self, stored: VisualFeatures) -> None:
+        """Make each row a probe. An image's rows are the regions of its one frame, and a clip's rows are frames."""
+        self.probes = single_token_probes(stored)
+        self.frames = stored if stored.times is None else self.probes
+        self._boxes = self.frames.boxes[0].cpu()
 
-def _in_time(frames: VisualFeatures) -> VisualFeatures:
-    """A batch of stills as the frames of one clip."""
-    count, parts = frames.boxes.shape[:2]
-    times = torch.tensor(even_times(count), device=frames.boxes.device)[:, None].expand(count, parts)
-    return frames._replace(times=times) if count > 1 else frames
+    def _cut_pixels(self, stills: Pixels, focused: bool) -> None:
+        """Make a probe of each patch of each frame."""
+        encoder = self._model.network.vision_encoder
+        assert encoder
+        if focused and has_close_ups(encoder):
+            frames, patches, attention = close_ups(encoder, to_device(stills, self._model.device))
+            self._attention, boxes = attention.float().cpu(), patches.boxes[0]
+            # The model has seen class tokens only with the box of the whole picture.
+            patches = patches._replace(boxes=whole_boxes(*patches.boxes.shape[:2]).to(boxes.device))
+        else:
+            frames = self._model.see(stills)
+            patches = map_tensors(lambda tensor: tensor[:, encoder.spec.class_tokens :], frames)
+            boxes = patches.boxes[0]
+        self.frames = _with_times(frames)
+        self.probes = single_token_probes(_with_times(patches))
+        # A model may see only a centre crop, whereas the maps cover the whole picture.
+        left, top, right, bottom = self._model.image_processor.window(*self.pictures[0].size)
+        self._boxes = boxes.cpu() * torch.tensor([right - left, bottom - top] * 2) + torch.tensor([left, top] * 2)
+
+
+def _neighbour_weights(words: int) -> Tensor:
+    """Return the matrix [words, words] that adds a share of its two neighbours' losses to each word's."""
+    positions = torch.arange(words)
+    distances = (positions[:, None] - positions).abs()
+    return (distances == 0) + _NEIGHBOUR_WEIGHT * (distances == 1)
+
+
+def _with_times(stills: VisualFeatures) -> VisualFeatures:
+    """Give each of a batch of stills its moment in the clip that they make up. A single image gets none."""
+    frames, tokens = stills.boxes.shape[:2]
+    if frames == 1:
+        return stills
+    times = torch.tensor(even_times(frames), device=stills.boxes.device)
+    return stills._replace(times=times[:, None].expand(frames, tokens))

@@ -1,6 +1,7 @@
-"""Caption-guided saliency (Ramanishka et al. 2017): show the decoder one part at a time, and see what each word loses.
+"""Measuring each word's loss when the model is shown only a probe, and drawing such measurements as a heat map.
 
-A word's loss is its cross-entropy, as the paper has it for a given sentence, and for the model's own too.
+A probe is a small part of the input, such as one visual token or one frame. A word's loss is its cross-entropy, which
+the paper uses for a given sentence. Here it is used for the model's own caption too.
 """
 
 from collections.abc import Sequence
@@ -10,41 +11,50 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
-from vlp.data.batch import map_tensors, pack
+from vlp.data.batch import map_tensors, pack, to_device
 from vlp.data.media.tensors import VisualFeatures
 from vlp.data.text.sequences import causal_sequence
 from vlp.models.captioner import Captioner
 
-SIDE = 32  # of a map
-_SPREAD = 0.7  # of a part's glow, in its own widths
+MAP_SIZE = 32  # A heat map has this many rows and columns.
+_SPREAD = 0.7  # A box is drawn as a Gaussian whose standard deviation is this share of its side.
 _TOKENS_AT_ONCE = 2048
 
-Words = Sequence[Sequence[int]]  # a sentence, as the tokens of each word
+Words = Sequence[Sequence[int]]  # This is a sentence, as the tokens of each word.
 
 
-def one_by_one(visual: VisualFeatures) -> VisualFeatures:
-    """Each part of each image as an image of its own."""
+def single_token_probes(visual: VisualFeatures) -> VisualFeatures:
+    """Return a batch in which each visual token is an image by itself: [images × tokens, 1, width]."""
     return map_tensors(lambda tensor: tensor.flatten(0, 1)[:, None], visual)
 
 
 @torch.no_grad()
 def word_losses(model: Captioner, start: int, probes: VisualFeatures, sentences: Sequence[Words]) -> list[Tensor]:
-    """For each sentence, [words, probes]. A probe is read once for all the sentences."""
-    row = [causal_sequence(start, list(chain.from_iterable(words))) for words in sentences]
-    tokens, device = sum(len(sentence.tokens) for sentence in row), probes.features.device
-    size, losses = max(1, _TOKENS_AT_ONCE // (tokens + probes.features.shape[1])), []
-    for first in range(0, len(probes.features), size):
-        chosen = map_tensors(itemgetter(slice(first, first + size)), probes)
-        rows = len(chosen.features)
-        text = map_tensors(lambda tensor: tensor.to(device), pack([row] * rows))
-        losses.append(model(chosen, text)[: rows * tokens].view(rows, tokens))
-    by_word = torch.cat(losses).cpu().split([len(word) for words in sentences for word in words], dim=1)
-    return list(torch.stack([word.sum(dim=1) for word in by_word]).split([len(words) for words in sentences]))
+    """Return each sentence's losses: [words, probes]. Each probe is read once, as the prefix of all the sentences."""
+    sequences = [causal_sequence(start, list(chain.from_iterable(words))) for words in sentences]
+    text_tokens = sum(len(sequence.tokens) for sequence in sequences)
+    probe_count, visual_tokens = probes.features.shape[:2]
+    batch_size = max(1, _TOKENS_AT_ONCE // (text_tokens + visual_tokens))
+    losses = []
+    for first in range(0, probe_count, batch_size):
+        batch = map_tensors(itemgetter(slice(first, first + batch_size)), probes)
+        rows = len(batch.features)
+        text = to_device(pack([sequences] * rows), probes.features.device)
+        losses.append(model(batch, text)[: rows * text_tokens].view(rows, text_tokens))
+    by_token = torch.cat(losses).cpu()  # [probes, text tokens]
+    word_lengths = [len(word) for words in sentences for word in words]
+    by_word = torch.stack([word.sum(dim=1) for word in by_token.split(word_lengths, dim=1)])
+    return list(by_word.split([len(words) for words in sentences]))
 
 
-def heat(weights: Tensor, boxes: Tensor) -> Tensor:
-    """[..., parts] and their boxes [parts, 4] give [..., SIDE, SIDE]. A thing in two parts peaks between them."""
-    middles, sizes = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]).clamp(min=1 / SIDE)
-    places = (torch.arange(SIDE) + 0.5) / SIDE
-    across, down = (-(((places - middles[..., None]) / (_SPREAD * sizes[..., None])) ** 2) / 2).exp().unbind(1)
-    return torch.einsum("...p,py,px->...yx", weights, down, across)
+def heat_map(weights: Tensor, boxes: Tensor) -> Tensor:
+    """Turn the weights [..., boxes] of `boxes` [boxes, 4] into maps [..., MAP_SIZE, MAP_SIZE].
+
+    Each box adds a Gaussian, so an object that lies across two patches peaks between them.
+    """
+    middles = (boxes[:, :2] + boxes[:, 2:]) / 2
+    sizes = (boxes[:, 2:] - boxes[:, :2]).clamp(min=1 / MAP_SIZE)
+    coordinates = (torch.arange(MAP_SIZE) + 0.5) / MAP_SIZE
+    distances = (coordinates - middles[..., None]) / (_SPREAD * sizes[..., None])  # [boxes, x and y, MAP_SIZE]
+    along_x, along_y = (-(distances**2) / 2).exp().unbind(1)
+    return torch.einsum("...b,by,bx->...yx", weights, along_y, along_x)
