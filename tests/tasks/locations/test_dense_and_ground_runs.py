@@ -1,4 +1,4 @@
-"""The two recipes and their commands, on real files."""
+"""The recipes for events and for grounding, and their commands, on real files."""
 
 import json
 import shutil
@@ -11,14 +11,14 @@ from playwright.sync_api import expect
 
 import vlp
 from vlp.cli import main
-from vlp.data.long_videos import segment_entries
 from vlp.data.media.tensors import even_times
 from vlp.data.shapes.samples import Shapes, grounded_scene
 from vlp.data.shapes.stories import told_clip
 from vlp.metrics import java
 from vlp.pretrained import paragraph
+from vlp.tasks.grounding.entries import segment_entries
 
-pytestmark = pytest.mark.xdist_group("marks")
+pytestmark = pytest.mark.xdist_group("locations")
 
 DENSE = ["finetune", "dense", *SMALL_MODEL, "--model.window=12", "--train.log_every=1"]
 
@@ -37,8 +37,9 @@ def videos(tmp_path_factory):
     for key, clip, ((duration, events),) in Shapes("train", 8, told_clip):
         frames = clip.frames(even_times(2 * round(duration)), None)
         write_clip(folder / f"{key}.mp4", [frame.resize((64, 32)) for frame in frames], rate=2)
-        spans = [[one.start, one.end + 5 * (one is events[-1])] for one in events]
-        records[f"v_{key}"] = {"duration": duration, "timestamps": spans, "sentences": [one.sentence for one in events]}
+        spans = [[event.start, event.end + 5 * (event is events[-1])] for event in events]
+        sentences = [event.sentence for event in events]
+        records[f"v_{key}"] = {"duration": duration, "timestamps": spans, "sentences": sentences}
     (folder / "broken.mp4").write_text("no video")
     (folder / "events.json").write_text(
         json.dumps(records | dict.fromkeys(("v_gone", "v_broken"), records["v_train-0"]))
@@ -85,7 +86,7 @@ def test_events_as_text_json_and_subtitles(dense, videos, vlp_command, page, tmp
     video, model = videos / "train-1.mp4", ["--model", dense[0]]
     events = vlp.load(dense[0]).events(video)
     lines = [json.loads(line) for line in vlp_command("events", video, *model, "--json").out.splitlines()]
-    assert [(one["start"], one["end"], one["sentence"]) for one in lines] == [one[:3] for one in events] != []
+    assert [(line["start"], line["end"], line["sentence"]) for line in lines] == [event[:3] for event in events] != []
     assert vlp_command("events", video, *model, "--paragraph").out == f"{video}\t{paragraph(events)}\n"
     given = vlp_command("events", video, *model, f"--segments=5-9,0-6.5{'0' * 300}").out
     assert [line.split("\t")[1:3] for line in given.splitlines()] == [["0.00", "6.50"], ["5.00", "9.00"]]
@@ -103,7 +104,7 @@ def test_events_as_text_json_and_subtitles(dense, videos, vlp_command, page, tmp
         })""",
         subtitles,
     )
-    assert sorted(map(tuple, cues)) == [one[:3] for one in events]
+    assert sorted(map(tuple, cues)) == [event[:3] for event in events]
     page.goto((dense[0] / "report.html").as_uri())
     expect(page.locator(".events.truth .bar").first).to_be_visible()
 
@@ -138,7 +139,7 @@ def test_two_ranks_with_an_empty_share_equal_one(videos, tmp_path):
     commands = [["finetune", *flags, *few, "--output"] for flags in runs.values()]
     launch_several(
         accelerate(2),
-        *([*one, tmp_path / name] for name, one in zip(runs, commands, strict=True)),
+        *([*command, tmp_path / name] for name, command in zip(runs, commands, strict=True)),
     )
     for name, command in zip(runs, commands, strict=True):
         main([*command, str(tmp_path / "alone" / name)])
@@ -147,7 +148,7 @@ def test_two_ranks_with_an_empty_share_equal_one(videos, tmp_path):
 
 @pytest.fixture(scope="module")
 def ground(tmp_path_factory):
-    """Trained on Flickr30k Entities' layout, with pictures that are not square."""
+    """Return a run on files in Flickr30k Entities' layout, with pictures that are not square."""
     folder = tmp_path_factory.mktemp("entities")
     for name in ("Sentences", "Annotations", "images"):
         (folder / name).mkdir()
@@ -186,7 +187,7 @@ def test_boxes_come_out_in_the_upright_pictures_own_pixels(ground, vlp_command, 
     exif = Image.Exif()
     exif[0x0112] = 6
     small.resize((1280, 640)).transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.jpg", exif=exif, quality=98)
-    (plain,), (large,) = (model.ground(one, "a red circle.") for one in (small, tmp_path / "turned.jpg"))
+    (plain,), (large,) = (model.ground(image, "a red circle.") for image in (small, tmp_path / "turned.jpg"))
     assert plain.phrase == "red circle"
     assert large.box == pytest.approx(
         [edge * scale for edge, scale in zip(plain.box, (10, 5) * 2, strict=True)], abs=45

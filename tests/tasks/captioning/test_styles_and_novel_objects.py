@@ -1,3 +1,5 @@
+"""Learning styles from a few captions, and new words from labels and plain text."""
+
 import json
 
 import numpy as np
@@ -9,11 +11,13 @@ import vlp
 from vlp.data.annotations import read_captions
 from vlp.data.annotations.labels import read_labels
 from vlp.data.entries import Entry
-from vlp.data.records import in_style, style_of
+from vlp.data.records import CaptionRecord
 from vlp.data.sample import Sample
-from vlp.data.text.sequences import IGNORE_INDEX, CaptionProcessor
-from vlp.tasks.captioning.novel_objects import with_borrowed_sentences, without_images
-from vlp.tasks.captioning.styles import style_tokens, styled_again
+from vlp.data.text.sequences import IGNORE_INDEX
+from vlp.tasks.captioning.head import learned_styles
+from vlp.tasks.captioning.novel_objects import text_only_entries, with_unpaired_sentences
+from vlp.tasks.captioning.samples import CaptionProcessor
+from vlp.tasks.captioning.styles import repeated_styled_captions, style_tokens, with_plain_captions
 
 QUICK = [
     *SMALL_MODEL,
@@ -42,47 +46,57 @@ QUICK = [
 def test_styles_are_read_with_their_captions(tmp_path, name, content):
     (tmp_path / name).write_text(content)
     (image,) = read_captions(tmp_path / name)
-    assert [(text, style_of(text)) for text in image.captions] == [("one", "positive"), ("two", None), ("three", None)]
+    assert [(caption.text, caption.style) for caption in image.captions] == [
+        ("one", "positive"),
+        ("two", None),
+        ("three", None),
+    ]
 
 
 def test_a_styles_own_words_weigh_more_and_its_name_is_no_target():
     tokenizer = new_model().tokenizer
-    styled = in_style("a large red circle", "bold")
-    tokens = style_tokens([styled, styled, *["a red circle"] * 20], tokenizer)
+    styled = CaptionRecord("a large red circle", "bold")
+    tokens = style_tokens([styled, styled, *[CaptionRecord("a red circle")] * 20], tokenizer)
     assert tokens == {("bold", *tokenizer.encode("large"))}
-    (sentence,) = CaptionProcessor(tokenizer, 40, emphasis=dict.fromkeys(tokens, 4))([styled], np.random.default_rng(0))
-    assert tokenizer.decode(sentence.tokens) == "bold: a large red circle"
-    weighted = zip(sentence.targets, sentence.weights, strict=True)
+    processor = CaptionProcessor(tokenizer, 40, style_weights=dict.fromkeys(tokens, 4))
+    (sequence,) = processor([styled], np.random.default_rng(0))
+    assert tokenizer.decode(sequence.tokens) == "bold: a large red circle"
+    weighted = zip(sequence.targets, sequence.weights, strict=True)
     counted = [(target, weight) for target, weight in weighted if target != IGNORE_INDEX]
-    assert counted == list(zip([*tokenizer.encode(styled), tokenizer.specials.end], [1, 4, 1, 1, 1], strict=True))
+    assert counted == list(zip([*tokenizer.encode(styled.text), tokenizer.specials.end], [1, 4, 1, 1, 1], strict=True))
+
+
+def records(texts):
+    return tuple(CaptionRecord(text) if isinstance(text, str) else text for text in texts)
 
 
 def entry(*texts):
-    return Entry(Sample(str(texts), b"", texts), "train", None)
+    return Entry(Sample(str(texts), b"", records(texts)), "train", None)
 
 
 @pytest.mark.parametrize(("plain", "repeats"), [(3, 0), (39, 3), (999, 7)])
-def test_rare_styled_captions_come_several_times_a_pass(plain, repeats):
-    again = styled_again([entry(in_style("nice", "positive"), *["plain"] * plain)])
-    assert [one.sample.texts for one in again] == [("nice",)] * repeats
+def test_rare_styled_captions_come_several_times_an_epoch(plain, repeats):
+    again = repeated_styled_captions([entry(CaptionRecord("nice", "positive"), *["plain"] * plain)])
+    assert [repeat.sample.texts for repeat in again] == [(CaptionRecord("nice", "positive"),)] * repeats
 
 
 def test_only_a_new_label_is_learned_from_a_sentence_that_fits_the_labels():
     sentences = ["a cross and a circle", "two red crosses at the top", "a cross and a square", "across a square"]
     labelled = [entry("circle", "cross"), entry("square")]
-    (borrowing,) = with_borrowed_sentences(labelled, sentences, [entry("a circle", "a square", "two squares")])
-    assert set(borrowing.sample.texts) == set(sentences[:2])
+    (taught,) = with_unpaired_sentences(labelled, sentences, [entry("a circle", "a square", "two squares")])
+    assert {caption.text for caption in taught.sample.texts} == set(sentences[:2])
     tokenizer = new_model().tokenizer
-    for sentence in CaptionProcessor(tokenizer, 40)(borrowing.sample.texts, np.random.default_rng(0)):
-        assert tokenizer.decode([target for target in sentence.targets if target != IGNORE_INDEX]) in (
+    for sequence in CaptionProcessor(tokenizer, 40)(taught.sample.texts, np.random.default_rng(0)):
+        assert tokenizer.decode([target for target in sequence.targets if target != IGNORE_INDEX]) in (
             "cross",
             "crosses",
         )
 
 
 def test_a_large_text_is_spread_over_few_samples_and_none_is_lost():
-    entries = without_images(list(map(str, range(1000))), most=7)
-    assert (len(entries), sorted(int(text) for one in entries for text in one.sample.texts)) == (7, list(range(1000)))
+    entries = text_only_entries(list(map(str, range(1000))), most=7)
+    numbers = [int(caption.text) for entry in entries for caption in entry.sample.texts]
+    assert (len(entries), sorted(numbers)) == (7, list(range(1000)))
 
 
 def test_labels_come_from_a_table_folders_or_instances(tmp_path):
@@ -98,7 +112,7 @@ def test_labels_come_from_a_table_folders_or_instances(tmp_path):
 
 @pytest.fixture
 def colours(tmp_path):
-    """Plain pictures, and the head of a table of captions. The yellow ones have captions only for validation."""
+    """Write plain pictures, and return the rows of their captions. Yellow ones have captions only for validation."""
     rows = ["file,caption,split,style"]
     for number in range(10):
         for colour in ("red", "blue", "yellow"):
@@ -135,3 +149,31 @@ def test_a_labelled_image_that_is_also_evaluated_is_left_out_of_training(vlp_com
     flags = [*data, "--data.labels", tmp_path / "labels.csv", "--output", tmp_path / "run"]
     log = vlp_command("finetune", "coco", *SMALL_MODEL, "--train.steps=1", *flags).err
     assert f"out of training that are also in validation or test: {tmp_path / 'images' / 'val-0.png'}" in log
+
+
+def styles_trained(*samples):
+    trained = with_plain_captions([Sample(key, None, records(texts)) for key, *texts in samples])
+    return [[caption.style for caption in sample.texts] for sample in trained]
+
+
+def test_plain_copies_are_added_only_where_most_images_have_no_plain_caption():
+    styled = CaptionRecord("a cup", "cubist")
+    mostly_styled = [("a", styled), ("b", styled), ("c", "a cup"), ("text", CaptionRecord("a mug", labels=()))]
+    assert styles_trained(*mostly_styled) == [["cubist", None], ["cubist", None], [None], [None]]
+    repeated = [("a", styled)] * 3
+    assert styles_trained(*repeated, ("b", "a cup"), ("c", "a cup")) == [["cubist"]] * 3 + [[None]] * 2
+
+
+def test_an_unprompted_model_writes_the_captions_though_every_row_has_a_style(vlp_command, tmp_path):
+    rows = ["file,caption,style,split"]
+    for number in range(4):
+        for colour, style in (("red", "baroque"), ("blue", "cubist")):
+            Image.new("RGB", (8 + number, 8), colour).save(tmp_path / f"{colour}{number}.png")
+            rows.append(f"{colour}{number}.png,a {colour} square,{style},{'train' if number else 'val'}")
+    (tmp_path / "paintings.csv").write_text("\n".join(rows))
+    flags = ["--train.steps=80", "--train.batch_size=6", f"--data.annotations={tmp_path / 'paintings.csv'}"]
+    vlp_command("finetune", "coco", *SMALL_MODEL, *flags, "--output", tmp_path / "run")
+    model = vlp.load(tmp_path / "run")
+    captions = model.caption([tmp_path / "red0.png", tmp_path / "blue0.png"])
+    assert [caption.text for caption in captions] == ["a red square", "a blue square"]
+    assert learned_styles(model.network) == ["baroque", "cubist"]

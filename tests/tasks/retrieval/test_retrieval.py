@@ -1,3 +1,5 @@
+"""The contrastive loss, recall, and searching a folder."""
+
 import json
 import shutil
 
@@ -12,8 +14,9 @@ from vlp.cli import main
 from vlp.data.loader import Loader, Share
 from vlp.data.sample import ListSource
 from vlp.data.shapes.samples import Shapes
-from vlp.data.text.sequences import CaptionProcessor
 from vlp.metrics.retrieval import recalls
+from vlp.tasks.captioning.samples import CaptionProcessor
+from vlp.tasks.retrieval.head import RetrievalHead
 from vlp.tasks.retrieval.inference import embed_images, embed_texts
 from vlp.tasks.retrieval.objective import TEMPERATURE, WithContrastive
 
@@ -23,15 +26,15 @@ COLOURS = ("red", "green", "blue", "yellow", "purple", "white")
 def test_the_loss_equals_the_plain_one_on_the_embeddings_that_search_uses():
     model, samples = new_model(), [*Shapes("train", 4)]
     samples[2] = samples[2]._replace(media=b"unreadable")
-    model.network.keep_embedder(True)
-    loader = Loader(ListSource(samples), model.image_processor, CaptionProcessor(model.tokenizer, 64), 3, 4, Share(4))
-    batch = next(loader.one_pass())
-    pairs = [(image, text) for image, texts in enumerate(batch.texts) for text in texts]
+    model.network.set_heads(RetrievalHead(model.network.spec, max_tokens=64))
+    loader = Loader(ListSource(samples), model.image_processor, CaptionProcessor(model.tokenizer, 64, 3), 4, Share(4))
+    batch = next(loader.one_epoch())
+    pairs = [(image, caption.text) for image, captions in enumerate(batch.texts) for caption in captions]
     images, texts = embed_images(model, batch.inputs), embed_texts(model, [text for _, text in pairs])
     logits, expected = torch.from_numpy(texts @ images.T / TEMPERATURE), 0
-    for row, (own, text) in enumerate(pairs):
-        rivals = [other for other, (image, _) in enumerate(pairs) if other == row or image != own]
-        loss = (logits[row, [0, 1, 3]].logsumexp(0) + logits[rivals, own].logsumexp(0)) / 2 - logits[row, own]
+    for row, (paired, text) in enumerate(pairs):
+        competing = [other for other, (image, _) in enumerate(pairs) if other == row or image != paired]
+        loss = (logits[row, [0, 1, 3]].logsumexp(0) + logits[competing, paired].logsumexp(0)) / 2 - logits[row, paired]
         expected += loss * (len(model.tokenizer.encode(text)) + 1)
     assert WithContrastive(model.network, 1, 4)(batch)["contrastive"].item() == pytest.approx(expected.item(), rel=1e-4)
 

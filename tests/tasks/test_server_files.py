@@ -1,3 +1,5 @@
+"""A benchmark's server wants a prediction for every test sample, so one that cannot be read keeps its place."""
+
 import json
 
 import pytest
@@ -13,7 +15,7 @@ FILES = [f"COCO_val2014_{number:012d}.png" for number in range(1, 7)]
 
 @pytest.fixture
 def finetune(vlp_command, tmp_path):
-    """Finetunes on a record for each of six images, of which the fifth is damaged, and gives the test predictions."""
+    """Return a function that finetunes on six images, of which the fifth is damaged, and returns test predictions."""
     for number, file in enumerate(FILES):
         Image.new("RGB", (8, 8), (40 * number, 0, 0)).save(tmp_path / file)
     (tmp_path / FILES[4]).write_text("<html>")

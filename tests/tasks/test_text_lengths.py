@@ -11,16 +11,21 @@ from PIL import Image
 
 import vlp
 from vlp.cli.settings import CONFIGS, parse
-from vlp.data.records import Event, Grounded, Phrase, Question, VideoEvents, in_style
+from vlp.data.records import CaptionRecord, Event, Grounded, Phrase, Question, VideoEvents
 from vlp.data.sample import Sample
-from vlp.data.text.lengths import DecodingConfig, fit_lengths
-from vlp.data.text.sequences import CaptionProcessor, as_a_whole
+from vlp.models.config import ModelConfig
+from vlp.recipes import dense, ground, vqa
 from vlp.recipes.pretrain import PretrainConfig
-from vlp.tasks.events.samples import EventProcessor, Told, Window
-from vlp.tasks.grounding.inference import Grounder
+from vlp.tasks.captioning.samples import CaptionProcessor
+from vlp.tasks.events.head import EventHead
+from vlp.tasks.events.samples import EventProcessor, VisibleEvent, Window
+from vlp.tasks.grounding.head import BoxHead
+from vlp.tasks.grounding.inference import Grounder, Query
+from vlp.tasks.grounding.programs import PhraseSpan
 from vlp.tasks.grounding.samples import GroundingProcessor
-from vlp.tasks.locations.decoding import Wanted
-from vlp.tasks.locations.tokens import BOX, SPAN, LocationTokens
+from vlp.tasks.retrieval.head import RetrievalHead
+from vlp.tasks.retrieval.inference import _text_sequence
+from vlp.tasks.vqa.samples import QuestionProcessor
 
 SMALL = ["--model.width=32", "--model.image_size=32", "--decoding.beam_size=1", "--train.steps=1"]
 PICTURE, RANDOM = Image.new("RGB", (32, 32), "red"), np.random.default_rng(0)
@@ -78,63 +83,65 @@ def test_no_preset_cuts_or_forbids_text(preset):
 
 
 def test_every_kind_of_caption_counts_what_it_loses():
-    tokenizer = new_model().tokenizer
-    (plain, styled) = CaptionProcessor(tokenizer, 10)([reds(29), in_style(reds(29), "red")], RANDOM)
-    (blanked,) = CaptionProcessor(tokenizer, 10, bidirectional_share=1)([reds(29)], RANDOM)
-    (page,) = CaptionProcessor(tokenizer, 10)([reds(2999)], RANDOM)
-    cut = [
-        sentence.truncated_tokens for sentence in (plain, styled, blanked, as_a_whole(tokenizer, reds(29), 10), page)
-    ]
+    model, caption = new_model(), CaptionRecord(reds(29))
+    tokenizer = model.tokenizer
+    model.network.set_heads(RetrievalHead(model.network.spec, max_tokens=10))
+    (plain, styled) = CaptionProcessor(tokenizer, 10)([caption, caption._replace(style="red")], RANDOM)
+    (masked,) = CaptionProcessor(tokenizer, 10, bidirectional_share=1)([caption], RANDOM)
+    (page,) = CaptionProcessor(tokenizer, 10)([CaptionRecord(reds(2999))], RANDOM)
+    query = _text_sequence(model, caption.text)
+    cut = [sequence.truncated_tokens for sequence in (plain, styled, masked, query, page)]
     assert cut == [20, 20 + len(tokenizer.encode("red:")), 20, 20, 2990]
 
 
 def test_long_questions_and_answers_are_learned_whole_and_only_the_positions_cut_them():
     model, question = new_model(), Question(1, "", reds(100), (reds(60),))
-    model.learn_answers({})
-    fit_lengths(model, DecodingConfig(), [Sample(0, PICTURE, (question,))])
-    whole, cut = model.question_writer([question, Question(2, "", reds(300), (reds(60),))], RANDOM)
+    vqa.prepare(model, [Sample(0, PICTURE, (question,))], vqa.Config(objective="write"))
+    whole, cut = QuestionProcessor.of(model)([question, Question(2, "", reds(300), (reds(60),))], RANDOM)
     assert whole.truncated_tokens == 0
     assert whole.targets[-61:] == [*model.tokenizer.encode(reds(60)), model.tokenizer.specials.end]
-    assert len(cut.tokens) == model.positions
+    assert len(cut.tokens) == model.max_positions
     assert len(cut.tokens) + cut.truncated_tokens == len(whole.tokens) + 200
 
-    model.network.limit_words(model.tokenizer.encode("red"))  # It can then never end an answer.
+    model.network.lm_head.limit_to(model.tokenizer.encode("red"))  # It can then never end an answer.
     answers = model.answer(PICTURE, [reds(3), reds(300)])
     assert [answer.text for answer in answers] == [reds(61), reds(24)]
 
 
 def test_a_long_event_sentence_takes_its_room_from_the_paragraph():
     model = new_model()
-    fit_lengths(model, DecodingConfig(), [Sample(0, PICTURE, (VideoEvents(9, (Event(0, 9, reds(200)),)),))])
+    video = Sample(0, PICTURE, (VideoEvents(9, (Event(0, 9, reds(200)),)),))
+    config = dense.Config(model=ModelConfig(frames=2, window=8))
+    dense.prepare(model, [video], config)
     assert model.decoding.max_length == 201
-    writer = EventProcessor(
-        model.tokenizer, LocationTokens(len(model.tokenizer), SPAN, 8), model.max_tokens, 2, 1, model.positions
-    )
+    head = EventHead.of(model.network)
+    processor = EventProcessor(model.tokenizer, head.tokens, head.context_tokens, model.max_positions, 2, 1)
     for length, lost in ((200, 0), (300, 46)):
-        _, sentence = writer([Window(8, [(0, 8)], [Told(0, 8, reds(length), (reds(200),))])], RANDOM)
-        assert (len(sentence.tokens), sentence.truncated_tokens) == (model.positions, lost)
+        _, sentence = processor([Window(8, [(0, 8)], [VisibleEvent(0, 8, reds(length), (reds(200),))])], RANDOM)
+        assert (len(sentence.tokens), sentence.truncated_tokens) == (model.max_positions, lost)
 
 
 def test_a_long_grounded_caption_keeps_its_boxes():
     model = new_model()
-    model.keep_only(marks=(marks := LocationTokens(len(model.tokenizer), BOX, 8)))
     caption = Grounded(("red",) * 150, (Phrase(0, 20, ((0, 0, 1, 1),)),))
-    fit_lengths(model, DecodingConfig(), [Sample(0, PICTURE, (caption,))])
-    assert (model.decoding.max_length, model.max_phrase_length) == (151, 20)
-    whole, _ = GroundingProcessor(model.tokenizer, marks, model.max_tokens, model.positions, 1)([caption], RANDOM)
-    cut, _ = GroundingProcessor(model.tokenizer, marks, 40, model.positions, 1)([caption], RANDOM)
+    config = ground.Config()
+    ground.prepare(model, [Sample(0, PICTURE, (caption,))], config)
+    head, max_tokens = BoxHead.of(model.network), config.model.token_limit(model.max_positions)
+    assert (model.decoding.max_length, head.max_phrase_length) == (151, 20)
+    whole, _ = GroundingProcessor(model.tokenizer, head.tokens, max_tokens, model.max_positions, 1)([caption], RANDOM)
+    cut, _ = GroundingProcessor(model.tokenizer, head.tokens, 40, model.max_positions, 1)([caption], RANDOM)
     assert (len(whole.tokens), whole.truncated_tokens, cut.truncated_tokens) == (176, 0, 136)
 
-    asked = [(caption.words, [Wanted(0, 20), Wanted(20, 150)])]  # The second phrase does not fit after the sentence.
+    query = Query(caption.words, [PhraseSpan(0, 20), PhraseSpan(20, 150)])  # There is no room for the second phrase.
     with torch.no_grad():
-        ((found,),) = Grounder(model).place(model.see(random_pixels(1)), [asked])
-    assert [phrase for phrase, _ in found] == [Wanted(0, 20)]
+        ((found,),) = Grounder(model).locate(model.see(random_pixels(1)), [[query]])
+    assert [phrase for phrase, _ in found] == [PhraseSpan(0, 20)]
 
 
 def test_a_caption_says_whether_it_ran_into_the_limit():
     model = new_model()
     end, (red,) = model.tokenizer.specials.end, model.tokenizer.encode("red")
-    model.network.head.bias.data[[end, red]] = torch.tensor([40.0, 20.0])
+    model.network.lm_head.bias.data[[end, red]] = torch.tensor([40.0, 20.0])
     (ended,), (cut,) = (model.caption(PICTURE, min_length=3, max_length=length) for length in (4, 3))
     assert (ended.text, ended.truncated, cut.text, cut.truncated) == (reds(3), False, reds(3), True)
     assert json.dumps(cut.as_record()).endswith('"truncated": true}')
@@ -142,6 +149,6 @@ def test_a_caption_says_whether_it_ran_into_the_limit():
 
 def test_a_prefix_takes_its_room_from_a_max_length_that_fills_the_positions():
     model = new_model()
-    model.network.limit_words(model.tokenizer.encode("red"))
+    model.network.lm_head.limit_to(model.tokenizer.encode("red"))
     (caption,) = model.caption(PICTURE, prefix=reds(10), max_length=255, beam_size=1)
     assert (caption.text, caption.truncated) == (reds(256), True)

@@ -1,13 +1,13 @@
+"""Captioning images from Python and from the command line."""
+
 import json
-import shutil
-import sys
 
 import pytest
-from helpers import launch
+from helpers import write_karpathy
 
 import vlp
 from vlp.data.shapes.samples import Shapes
-from vlp.errors import BadSample, UserError
+from vlp.errors import BadSample
 
 IMAGES = [sample.media for sample in Shapes("test", 5)]
 
@@ -21,11 +21,13 @@ def model(saved_model):
 def test_a_caption_does_not_depend_on_its_batch(model, decoding):
     together, alone = (
         model.caption(IMAGES, batch_size=3, **decoding),
-        [model.caption(one, **decoding)[0] for one in IMAGES],
+        [model.caption(image, **decoding)[0] for image in IMAGES],
     )
-    assert [one.text for one in together] == [one.text for one in alone]
-    assert [one.confidence for one in together] == pytest.approx([one.confidence for one in alone], rel=1e-4)
-    assert all(0 < one.confidence < 1 for one in together)
+    assert [caption.text for caption in together] == [caption.text for caption in alone]
+    assert [caption.confidence for caption in together] == pytest.approx(
+        [caption.confidence for caption in alone], rel=1e-4
+    )
+    assert all(0 < caption.confidence < 1 for caption in together)
 
 
 def test_lengths_are_in_tokens(model):
@@ -44,8 +46,8 @@ def test_a_seed_changes_the_samples(model):
 
 def test_bf16_is_close(model, saved_model):
     rounded = vlp.load(saved_model, precision="bf16").caption(IMAGES, max_length=1)
-    assert [one.confidence for one in rounded] == pytest.approx(
-        [one.confidence for one in model.caption(IMAGES, max_length=1)], rel=0.1
+    assert [caption.confidence for caption in rounded] == pytest.approx(
+        [caption.confidence for caption in model.caption(IMAGES, max_length=1)], rel=0.1
     )
 
 
@@ -74,11 +76,11 @@ def test_a_folder_as_people_have_it(vlp_command, model, saved_model, tmp_path, c
     assert lines == [
         {
             "file": str(path),
-            "caption": one.text,
-            "confidence": pytest.approx(one.confidence, abs=1e-5),
-            "truncated": one.truncated,
+            "caption": caption.text,
+            "confidence": pytest.approx(caption.confidence, abs=1e-5),
+            "truncated": caption.truncated,
         }
-        for path, one in expected
+        for path, caption in expected
     ]
 
     (tmp_path / "broken.jpg").write_text("<html>")
@@ -90,32 +92,11 @@ def test_a_folder_as_people_have_it(vlp_command, model, saved_model, tmp_path, c
     assert "broken.jpg: not an image" in log
 
 
-def test_a_model_loads_with_no_network_and_no_training_libraries(saved_model, tmp_path):
-    IMAGES[0].save(tmp_path / "a.png")
-    code = (
-        "import socket, sys; socket.socket.connect = None\n"
-        "sys.modules.update(dict.fromkeys(['deepspeed', 'webdataset', 'transformers', 'accelerate']))\n"
-        "import vlp; print(vlp.load(sys.argv[1]).caption([sys.argv[2]])[0].text)"
-    )
-    assert launch(sys.executable, "-c", code, saved_model, tmp_path / "a.png").stdout.strip()
-
-
-def test_help_needs_no_torch():
-    code = "import sys; sys.modules['torch'] = None; from vlp.cli import main; main([]); main(['caption', '-h'])"
-    assert "--beam_size" in launch(sys.executable, "-c", code).stdout
-
-
-@pytest.mark.parametrize(
-    ("file", "change", "message"),
-    [
-        ("model.safetensors", lambda content: content[:-100], "damaged"),
-        ("config.json", lambda content: content[:-100], "damaged"),
-        ("tokenizer.json", lambda content: content[:-100], "damaged"),
-        ("config.json", lambda content: content.replace(b'"format_version": 1', b'"format_version": 9'), "newer vlp"),
-    ],
-)
-def test_a_damaged_or_newer_model_is_named(saved_model, tmp_path, file, change, message):
-    path = shutil.copytree(saved_model, tmp_path / "model") / file
-    path.write_bytes(change(path.read_bytes()))
-    with pytest.raises(UserError, match=message):
-        vlp.load(path.parent)
+def test_evaluate_draws_the_same_samples_as_caption(vlp_command, saved_model, tmp_path):
+    data, search = write_karpathy(tmp_path, test=4), ["--model", saved_model, "--sample"]
+    vlp_command("evaluate", "coco", *search, *data, "--output", tmp_path / "scores")
+    evaluated = json.loads((tmp_path / "scores" / "predictions" / "test.json").read_text())
+    lines = vlp_command("caption", tmp_path / "images", *search, "--json").out.splitlines()
+    captions = [json.loads(line)["caption"] for line in lines]
+    assert [record["caption"] for record in evaluated] == captions
+    assert len(set(captions)) == 4

@@ -1,27 +1,27 @@
+"""Saliency maps of words, and their scores against boxes."""
+
 import json
 
 import numpy as np
 import pytest
 import torch
-from helpers import captions_as_text, new_model, random_pixels, write_tar
+from helpers import captions_as_text, new_model, random_pixels
 from PIL import Image
 
-from vlp.data.annotations.entities import read_entities
 from vlp.data.batch import map_tensors
 from vlp.data.media.features import Features, FeatureWidths
 from vlp.data.media.processor import ImageProcessor
 from vlp.data.media.sources import Clip
 from vlp.data.records import Grounded, Phrase
 from vlp.data.sample import Sample
-from vlp.errors import UserError
-from vlp.models.build import adapted
-from vlp.tasks.grounding.entries import entity_entries
+from vlp.models.build import adapt_network
 from vlp.tasks.saliency import probes as saliency
+from vlp.tasks.saliency.close_ups import close_ups
 from vlp.tasks.saliency.evaluation import score_pointing
 
 
 def picture(**corners):
-    """Black, with a square of each colour at the given cell of four by four."""
+    """Return a black picture with a square of each colour, at its column and row of a 4 × 4 grid."""
     image = Image.new("RGB", (64, 64))
     for colour, (column, row) in corners.items():
         image.paste(colour, (16 * column + 3, 16 * row + 3, 16 * column + 13, 16 * row + 13))
@@ -30,7 +30,7 @@ def picture(**corners):
 
 @pytest.fixture(scope="module")
 def model():
-    """It has learned to name a square's colour, and was never told where that is."""
+    """Return a model that has learned to name a square's colour, and was never told where that is."""
     model, random = new_model(image_size=64), np.random.default_rng(0)
     optimizer = torch.optim.Adam(model.network.parameters(), 2e-3)
     for _ in range(120):
@@ -46,7 +46,7 @@ def model():
 @pytest.mark.parametrize(("word", "x", "y"), [("red", 0.875, 0.125), ("blue", 0.125, 0.625)])
 def test_a_word_peaks_on_its_thing(model, word, x, y):
     explanation = model.explain(picture(red=(3, 0), blue=(0, 2)), word)
-    assert explanation.peaks[0][:2] == pytest.approx((x, y), abs=0.2)  # the tower's cells overlap
+    assert explanation.peaks[0][:2] == pytest.approx((x, y), abs=0.2)  # Neighbouring patches overlap.
     assert explanation.maps.sum() == pytest.approx(1)
 
 
@@ -74,24 +74,24 @@ def test_the_pointing_game_counts_hits_beside_the_centres(model):
 
 def test_batched_probes_equal_a_loop_over_them(model, monkeypatch):
     monkeypatch.setattr(saliency, "_TOKENS_AT_ONCE", 40)
-    sentences, probes = [[[5], [6, 7], [8]], [[9, 5]]], saliency.one_by_one(model.see(random_pixels(1, 64)))
+    sentences, probes = [[[5], [6, 7], [8]], [[9, 5]]], saliency.single_token_probes(model.see(random_pixels(1, 64)))
     first, second = saliency.word_losses(model.network, 0, probes, sentences)
-    for part in range(16):
-        probe = map_tensors(lambda tensor, part=part: tensor[part : part + 1], probes)
-        one, two = (model.network(probe, captions_as_text([[tokens]])) for tokens in ([5, 6, 7, 8], [9, 5]))
-        torch.testing.assert_close(first[:, part], torch.stack([one[0], one[1] + one[2], one[3]]))
-        torch.testing.assert_close(second[0, part], two.sum())
+    for patch in range(16):
+        probe = map_tensors(lambda tensor, patch=patch: tensor[patch : patch + 1], probes)
+        longer, shorter = (model.network(probe, captions_as_text([[tokens]])) for tokens in ([5, 6, 7, 8], [9, 5]))
+        torch.testing.assert_close(first[:, patch], torch.stack([longer[0], longer[1] + longer[2], longer[3]]))
+        torch.testing.assert_close(second[0, patch], shorter.sum())
 
 
 def test_a_close_up_is_the_class_token_that_attends_to_one_patch():
-    tower = new_model(tower="test_vit", tower_options={"patch_size": 8}).network.tower
-    pixels, vit, seen = random_pixels(1), tower.backbone, []
+    encoder = new_model(tower="test_vit", tower_options={"patch_size": 8}).network.vision_encoder
+    pixels, vit, seen = random_pixels(1), encoder.backbone, []
     with torch.no_grad(), vit.blocks[-1].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        _, close_ups, attention = tower.close_ups(pixels.values)
+        _, of_patches, attention = close_ups(encoder, pixels)
         for patch in (0, 11):
             mask = torch.full((17, 17), -torch.inf).index_fill(1, torch.tensor(1 + patch), 0)
             expected = vit.norm(vit.blocks[-1](seen[0], attn_mask=mask))[0, 0]
-            torch.testing.assert_close(close_ups.features[0, patch], expected, atol=1e-4, rtol=1e-4)
+            torch.testing.assert_close(of_patches.features[0, patch], expected, atol=1e-4, rtol=1e-4)
     assert 0.5 < attention.sum() < 1
 
 
@@ -103,7 +103,7 @@ def test_every_kind_of_model_gives_a_map_for_each_word_and_frame(method, frames)
     assert explanation.maps.shape == (3, 12, 32, 32)
     assert explanation.timelines.sum(axis=1) == pytest.approx(1)
 
-    model.network = adapted(model.network, model.network.spec.config, FeatureWidths(6)).eval()
+    model.network = adapt_network(model.network, model.network.spec.architecture, FeatureWidths(6)).eval()
     boxes = np.array([[0.6, 0.1, 0.8, 0.3]] * 5, np.float32) if frames == 1 else None
     stored = model.explain(Features(np.ones((5, 6), np.float32), boxes), "red", method)
     assert stored.maps.shape == (1, 1 if frames == 1 else 5, 32, 32)
@@ -123,26 +123,3 @@ def test_the_command(vlp_command, saved_model, tmp_path):
     assert "no words" in vlp_command(*explain, "--json", "--text= ", fails=True)
     assert "at most 256 tokens" in vlp_command(*explain, "--json", "--text", "red " * 300, fails=True)
     assert ".html" in vlp_command(*explain, "--output", tmp_path / "a.png", fails=True)
-
-
-def test_entities_are_read_from_an_archive(tmp_path):
-    box = "<bndbox><xmin>0</xmin><ymin>10</ymin><xmax>50</xmax><ymax>100</ymax></bndbox>"
-    xml = (
-        f"<a><size><width>200</width><height>100</height></size><object><name>7</name><name>8</name>{box}</object></a>"
-    )
-    line = "\ufeff[/EN#7/people/other A man] in [/EN#9/scene the rain] waves [/EN#8/bodyparts his hand] .\r\n\r\n"
-    path = write_tar(tmp_path / "e.tar", [("x/Annotations/1.xml", xml), ("x/Sentences/1.txt", line)])
-    ((caption,),) = read_entities(path).values()
-    assert " ".join(caption.words) == "A man in the rain waves his hand ."
-    assert caption.phrases == (Phrase(0, 2, ((0, 0.1, 0.25, 1),)), Phrase(6, 8, ((0, 0.1, 0.25, 1),)))
-    with pytest.raises(UserError, match="lacks the sentences or the boxes of 2"):
-        read_entities(path, {"1", "2"})
-
-
-def test_the_real_entities_give_the_published_baseline(real_data):
-    folder = real_data / "flickr8k"
-    entries = entity_entries(folder / "entities.tar.xz", folder / "images", folder / "Flickr_8k.testImages.txt")
-    samples = [entry.sample for entry in entries]
-    boxes = [phrase.boxes for sample in samples for caption in sample.texts for phrase in caption.phrases]
-    hits = sum(any(left <= 0.5 <= right and top <= 0.5 <= low for left, top, right, low in own) for own in boxes)
-    assert (len(boxes), 100 * hits / len(boxes)) == (13_063, pytest.approx(54.5, abs=0.05))

@@ -1,4 +1,4 @@
-"""Constraints, prefixes and several captions. The models are untrained, so nothing holds by their good will."""
+"""Constraints, prefixes and several captions. The models are untrained, so only the search can make them obey."""
 
 import itertools
 import json
@@ -10,7 +10,6 @@ import pytest
 import torch
 from helpers import captions_as_text, new_model
 
-from vlp.data.shapes import WORDS
 from vlp.data.shapes.samples import Shapes
 from vlp.errors import UserError
 from vlp.models.build import new_network
@@ -31,7 +30,7 @@ def model():
 @pytest.fixture(scope="module")
 def wordpiece(model):
     network, tokenizer = new_network(ModelConfig(bert="sentence-transformers/all-MiniLM-L6-v2", image_size=32))
-    network.limit_words([tokenizer.specials.end, *tokenizer.encode("a dog dogs runs on the grass - t shirt")])
+    network.lm_head.limit_to([tokenizer.specials.end, *tokenizer.encode("a dog dogs runs on the grass - t shirt")])
     return replace(model, network=network.eval(), tokenizer=tokenizer)
 
 
@@ -40,7 +39,7 @@ def test_constraints_hold_in_every_caption(model, seed):
     random = Random(seed)
     include = random.sample(["red", "top left", "zebra", "Été", "cross"], random.randint(0, 3))
     usual = {word for caption in model.caption(IMAGES) for word in re.findall(r"\w+", caption.text)}
-    exclude = [word for word in usual if not any(one.lower().startswith(word) or word in one for one in include)]
+    exclude = [word for word in usual if not any(kept.lower().startswith(word) or word in kept for kept in include)]
     options = {"beam_size": random.randint(1, 3), "no_repeat_ngram": seed % 3, "min_length": seed % 4}
     for captions in model.captions(IMAGES, 1 + seed % 2, include=include, exclude=exclude, max_length=18, **options):
         for caption in captions:
@@ -49,7 +48,7 @@ def test_constraints_hold_in_every_caption(model, seed):
             assert 0 < caption.confidence < 1
 
 
-def test_words_of_several_pieces_that_the_model_never_writes(wordpiece):
+def test_words_of_several_tokens_that_the_model_never_writes(wordpiece):
     include = ["Okapi", "t-shirt", "café"]
     for caption in wordpiece.caption(IMAGES, include=include, exclude=["DOG", "the grass"], max_length=9):
         assert all(word in caption.text for word in include)
@@ -61,8 +60,8 @@ def test_words_of_several_pieces_that_the_model_never_writes(wordpiece):
 def test_with_enough_beams_it_finds_the_best_sentence_that_obeys():
     model, words = new_model(), ["red", "blue", "cross"]
     tokens, end = [model.tokenizer.encode(word)[0] for word in words], model.vocabulary.end
-    model.network.limit_words([end, *tokens])
-    sentences = [list(one) for length in (1, 2, 3) for one in itertools.product(tokens, repeat=length)]
+    model.network.lm_head.limit_to([end, *tokens])
+    sentences = [list(choice) for length in (1, 2, 3) for choice in itertools.product(tokens, repeat=length)]
     texts = list(map(model.tokenizer.decode, sentences))
     allowed = [n for n, text in enumerate(texts) if "cross" in text and "blue cross" not in text]
     with torch.no_grad():
@@ -74,7 +73,8 @@ def test_with_enough_beams_it_finds_the_best_sentence_that_obeys():
 
 @pytest.mark.parametrize("more", [{}, {"sample": True}, {"include": "square"}])
 def test_a_prefix_is_kept_as_typed(model, more):
-    assert all(one.text.startswith("A Photo of") for one in model.caption(IMAGES, prefix=" A Photo  of", **more))
+    captions = model.caption(IMAGES, prefix=" A Photo  of", **more)
+    assert all(caption.text.startswith("A Photo of") for caption in captions)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,10 @@ def test_a_prefix_is_kept_as_typed(model, more):
     [
         ({"include": "red", "exclude": "Red"}, "without an excluded word"),
         ({"prefix": "a red", "exclude": "red"}, "without an excluded word"),
-        ({"include": WORDS[:9]}, "raise max_length"),
+        (
+            {"include": ["red", "green", "blue", "circle", "square", "cross", "top", "left", "large"]},
+            "raise max_length",
+        ),
         ({"include": "red", "sample": True}, "not in sampling"),
         ({"style": "gothic"}, "has not learned the style"),
         ({"prefix": "red " * 250}, "max_length must be at most"),

@@ -1,14 +1,12 @@
+"""Finetuning on questions, and answering them."""
+
 import json
 from functools import partial
 
-import av
-import numpy as np
 import pytest
-from helpers import SMALL_MODEL, history, write_tar
+from helpers import SMALL_MODEL
 
 import vlp
-from vlp.data.media.tensors import even_times
-from vlp.data.shapes.motion import captioned_clip
 from vlp.data.shapes.questions import questioned_scene
 from vlp.data.shapes.samples import Shapes
 from vlp.errors import UserError
@@ -21,81 +19,8 @@ def read(path):
 
 
 @pytest.fixture(scope="module")
-def clips(tmp_path_factory):
-    folder, rows = tmp_path_factory.mktemp("clips"), ["video,caption"]
-    for sample in Shapes("train", 8, captioned_clip):
-        with av.open(folder / f"{sample.key}.mp4", "w") as container:
-            stream = container.add_stream("mpeg4", rate=4, width=128, height=128)
-            for frame in [*map(av.VideoFrame.from_image, sample.media.frames(even_times(8), None)), None]:
-                container.mux(stream.encode(frame))
-        rows += [f"{sample.key},{text}" for text in sample.texts]
-    (folder / "clips.csv").write_text("\n".join(rows))
-    return folder
-
-
-def test_clips_train_from_files_and_are_captioned_beside_images(vlp_command, clips, saved_model, tmp_path):
-    vlp_command(
-        "finetune",
-        "video",
-        *SHORT,
-        "--init",
-        saved_model,
-        "--data.annotations",
-        clips / "clips.csv",
-        "--output",
-        tmp_path,
-    )
-    (predicted, _) = read(tmp_path / "predictions" / "val.json")
-    clip, image = clips / f"{predicted['image_id']}.mp4", Shapes("test", 1)[0].media
-    for folder in (saved_model, tmp_path):
-        model = vlp.load(folder)
-        assert [one.text for one in model.caption([clip, image, clip])] == [
-            model.caption(one)[0].text for one in (clip, image, clip)
-        ]
-    assert model.caption(clip)[0].text == predicted["caption"]
-    assert len(vlp_command("caption", clips, "--model", tmp_path).out.splitlines()) == 8
-
-
-def test_clips_train_from_shards_and_a_damaged_one_is_named(vlp_command, clips, tmp_path):
-    members = [
-        member
-        for clip in clips.glob("*.mp4")
-        for member in ((clip.name, clip.read_bytes()), (f"{clip.stem}.txt", "it moves"))
-    ]
-    write_tar(tmp_path / "clips.tar", [*members, ("cut.mp4", members[0][1][:400]), ("cut.txt", "it is cut off")])
-    log = vlp_command(
-        "finetune", "video", *SHORT, "--data.shards", tmp_path / "clips.tar", "--output", tmp_path / "run"
-    ).err
-    assert "clips.tar:cut: " in log
-    assert history(tmp_path / "run", "samples") == [4, 7]
-
-
-def test_stored_frame_features_train(vlp_command, clips, tmp_path):
-    for rows, clip in enumerate(sorted(clips.glob("*.mp4"))):
-        np.save(tmp_path / f"{clip.stem}.npy", np.random.default_rng(rows).random((1 + 10 * rows, 12), np.float32))
-    flags = ["--data.annotations", clips / "clips.csv", "--data.videos", tmp_path]
-    vlp_command("finetune", "video", *SHORT, *flags, "--output", tmp_path / "run")
-    model = vlp.load(tmp_path / "run")
-    assert model.network.projector.times.abs().sum() > 0
-    (predicted, _) = read(tmp_path / "run" / "predictions" / "val.json")
-    assert model.caption(tmp_path / f"{predicted['image_id']}.npy")[0].text == predicted["caption"]
-
-
-def test_the_msvd_files_train_and_are_captioned_as_they_are(vlp_command, real_data, tmp_path):
-    flags = [
-        "--data.annotations",
-        real_data / "msvd" / "sents_lc_nopunc.txt",
-        "--data.videos",
-        real_data / "msvd" / "videos",
-    ]
-    vlp_command("finetune", "video", *SHORT, *flags, "--output", tmp_path)
-    assert history(tmp_path, "bad_samples") == [0, 0]
-    assert len(vlp_command("caption", real_data / "msvd" / "videos", "--model", tmp_path).out.splitlines()) == 8
-
-
-@pytest.fixture(scope="module")
 def official(tmp_path_factory):
-    """VQA v2's files for three splits, with the images named as in 2017 and no answers for the test."""
+    """Write VQA v2's files for three splits, with the images named as in COCO 2017."""
     folder = tmp_path_factory.mktemp("vqa")
     for first, split in enumerate(("train", "val", "test")):
         questions, annotations = [], []
@@ -153,8 +78,10 @@ def test_vqa_from_the_official_files_to_the_servers_format(vlp_command, official
     questions = ["where is it?", "how many shapes are there?", "is there a red square"] * 25
     alone = [model.answer(image, question)[0] for image, question in zip(images[:3], questions, strict=False)] * 25
     together = model.answer(images, questions)
-    assert [one.text for one in together] == [one.text for one in alone]
-    assert [one.confidence for one in together] == pytest.approx([one.confidence for one in alone], rel=1e-3)
+    assert [answer.text for answer in together] == [answer.text for answer in alone]
+    assert [answer.confidence for answer in together] == pytest.approx(
+        [answer.confidence for answer in alone], rel=1e-3
+    )
 
 
 def test_vqa_from_a_table_holds_out_whole_images(vlp_command, official, tmp_path):
