@@ -12,7 +12,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 @pytest.fixture(scope="session")
 def real_data():
-    """The folder of cuts from public data sets, which is not part of the repository."""
+    """Return the folder of cuts from public data sets, which is not part of the repository."""
     if not os.environ.get("VLP_TEST_DATA"):
         pytest.skip("VLP_TEST_DATA does not name a folder of real data")
     return Path(os.environ["VLP_TEST_DATA"]).resolve()
@@ -31,7 +31,7 @@ def no_stale_log_handler():
 
 @pytest.fixture
 def vlp_command(capfd):
-    """Runs `vlp` in this process. Gives its output and its log, or with `fails` the line that it ended on."""
+    """Run `vlp` in this process. Return its output and its log, or with `fails` the line that it ended on."""
     from vlp.cli import main
 
     def run(*arguments, fails=False):
@@ -58,7 +58,7 @@ def server():
 
 @pytest.fixture(scope="session")
 def saved_model(tmp_path_factory):
-    """A tiny pretrained model's folder. It has taken only a few steps."""
+    """Return the folder of a tiny model that has been pretrained for a few steps."""
     from helpers import SMALL_MODEL
 
     from vlp.cli import main
@@ -89,7 +89,7 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    """It must show no error, and ask for nothing but what the test opens."""
+    """Give a browser page. It must show no error, and ask for nothing but what the test opens."""
     from playwright.sync_api import expect
 
     page, faults, asked = browser.new_context(permissions=["clipboard-read", "clipboard-write"]).new_page(), [], []

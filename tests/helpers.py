@@ -47,7 +47,7 @@ def encoded(image=None, format="JPEG", **options):
 
 
 def write_clip(path, pictures=None, rate=12):
-    """By default a second of shapes."""
+    """Write a video of these pictures, or by default one second of shapes."""
     import av
 
     pictures = pictures or [sample.media for sample in Shapes("clip", 12)]
@@ -71,7 +71,7 @@ def write_tar(path, members, format=tarfile.PAX_FORMAT):
 
 
 def write_shapes_shards(folder, counts, broken=()):
-    """Shards of `counts` samples each, whose keys are numbers from 0."""
+    """Write shards of `counts` samples each, whose keys are numbers from 0."""
     samples, first = Shapes("train", sum(counts)), 0
     for shard, count in enumerate(counts):
         members = []
@@ -111,7 +111,7 @@ def new_model(seed=0, **config):
 
 
 def new_baseline(name, flow=0, **config):
-    """On stored features of width 12."""
+    """Return a baseline that takes stored features of width 12."""
     settings = yaml.safe_load((CONFIGS / "models" / f"{name}.yaml").read_text()) | {"width": 32, "frames": 4} | config
     torch.manual_seed(0)
     network, tokenizer = new_network(ModelConfig(**settings), FeatureWidths(12, flow), shapes_texts())
@@ -120,7 +120,7 @@ def new_baseline(name, flow=0, **config):
 
 
 def random_visual(count, parts, seed=0):
-    """Clips with two regions a frame."""
+    """Return the features of `count` clips, with two regions a frame."""
     generator = torch.Generator().manual_seed(seed)
     corners = torch.rand(count, parts, 2, generator=generator) / 2
     boxes = torch.cat([corners, corners + 0.1 + torch.rand(count, parts, 2, generator=generator) / 3], dim=2)
@@ -188,11 +188,13 @@ def launch(*command, check=True, **variables):
 
 def launch_several(launcher, *commands):
     """Starting a launcher takes longer than a short run, so one start serves several `vlp` commands."""
-    return launch(*launcher, ROOT / "tests" / "several.py", json.dumps([list(map(str, one)) for one in commands]))
+    return launch(
+        *launcher, ROOT / "tests" / "several.py", json.dumps([list(map(str, command)) for command in commands])
+    )
 
 
 def rewound(source, target, step):
-    """A copy of a finished run, as it was when it had saved `step`."""
+    """Copy a finished run, as it was when it had saved `step`."""
     shutil.copytree(source, target, ignore=shutil.ignore_patterns("model", "report.html"))
     for checkpoint in (target / "checkpoints").iterdir():
         if int(checkpoint.name.removeprefix("step-")) > step:
@@ -202,13 +204,13 @@ def rewound(source, target, step):
 
 
 def _hear_ctrl_c():
-    """A shell's background jobs, and all that they start, ignore it."""
+    """Restore Ctrl-C, which a shell's background jobs and all their children ignore."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 @contextmanager
 def started(command, output, lines, log=None, **variables):
-    """The launcher's process, once the run has logged `lines` steps. On leaving, all that it started is killed."""
+    """Yield the launcher and its descendants once the run has logged `lines` steps. On leaving, kill them all."""
     process = subprocess.Popen(
         list(map(str, command)),
         cwd=ROOT,
@@ -237,14 +239,14 @@ def started(command, output, lines, log=None, **variables):
 def two_ranks(*arguments, **variables):
     """Start two ranks with no launcher, so that nothing but the ranks themselves can end them."""
     port = free_port()
-    with ExitStack() as held:
+    with ExitStack() as stack:
         ranks = []
         for rank in "01":
             place = environment(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
             place |= variables
             command = [sys.executable, *map(str, arguments)]
-            ranks.append(held.enter_context(subprocess.Popen(command, cwd=ROOT, env=place, stderr=-1, text=True)))
-            held.callback(ranks[-1].kill)
+            ranks.append(stack.enter_context(subprocess.Popen(command, cwd=ROOT, env=place, stderr=-1, text=True)))
+            stack.callback(ranks[-1].kill)
         yield ranks
 
 

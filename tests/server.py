@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Server(ThreadingHTTPServer):
-    """`routes` has, by path, the bytes to serve or a function that takes the request."""
+    """Its `routes` map each path to the bytes to serve, or to a function that takes the request."""
 
     request_queue_size = 256
 
@@ -64,7 +64,7 @@ def endless(piece, pause):
 
 
 def first_then(first, then):
-    """A route that behaves in one way for the first whole transfer, and in another from then on."""
+    """Return a route that behaves in one way for the first whole transfer, and in another from then on."""
 
     def route(request):
         is_first = "Range" not in request.headers and request.server.hits[request.path.partition("?")[0]] == 1

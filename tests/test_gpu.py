@@ -22,9 +22,10 @@ from vlp.cli import main
 from vlp.data.loader import Loader, PatchDrop, Share
 from vlp.data.sample import ListSource
 from vlp.data.shapes.samples import Shapes
-from vlp.data.text.sequences import CaptionProcessor
+from vlp.kernels import compile_blocks
 from vlp.metrics import java
 from vlp.objectives.language_modelling import LanguageModelling
+from vlp.tasks.captioning.samples import CaptionProcessor
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
 
@@ -44,7 +45,7 @@ RECIPES = {
     "pretrain: zero 2": [*PRETRAINING, "--train.zero_stage=2", "--train.activation_checkpointing=true"],
     "pretrain: contrastive": [*PRETRAINING, "--contrastive=1"],
     "finetune coco": ["--init={init}"],
-    "finetune coco: frozen tower": ["--init={init}", "--model.freeze_tower=true"],
+    "finetune coco: frozen vision encoder": ["--init={init}", "--model.freeze_tower=true"],
     "finetune coco: self-critical": ["--init={init}", "--objective=scst"],
     "finetune coco: a baseline": ["--architecture=up_down"],
     "finetune video": ["--init={init}"],
@@ -101,21 +102,21 @@ def test_each_recipe_is_compiled_by_default_and_equals_the_plain_run(vlp_command
 
 def test_a_compiled_bf16_step_is_the_cpus_and_never_waits_for_the_device():
     model = new_model(tower="test_vit", tower_options={"patch_size": 8}, pool=2, width=64)
-    writer = CaptionProcessor(model.tokenizer, 40, bidirectional_share=0.25)
+    text_processor = CaptionProcessor(model.tokenizer, 40, bidirectional_share=0.25)
     loader = Loader(
         ListSource(Shapes("train", 32)),
         model.image_processor,
-        writer,
-        3,
-        32,
-        Share(32, pin_memory=True),
+        text_processor,
+        batch_size=32,
+        share=Share(32, pin_memory=True),
+        seed=3,
         drop=PatchDrop(4, 2, 1),
     )
-    batch, device = next(loader.one_pass()), torch.device("cuda")
+    batch, device = next(loader.one_epoch()), torch.device("cuda")
     plain = LanguageModelling(model.network).train()
     fast = copy.deepcopy(plain).to(device, torch.bfloat16)
-    fast.network.compile_blocks()
-    fast(batch.to(device))["loss"].backward()  # compiles
+    compile_blocks(fast.network)
+    fast(batch.to(device))["loss"].backward()  # This first call compiles.
     fast.zero_grad()
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -167,6 +168,6 @@ def test_two_ranks_train_as_one_does(vlp_command, tmp_path, pretrained, names):
     assert log.count("2 × cuda") == len(commands)
     for name, command in commands.items():
         vlp_command(*command, "--output", tmp_path / "alone" / name)
-        for figure in ("loss", "grad_norm"):
-            alone = history(tmp_path / "alone" / name, figure)
-            assert history(tmp_path / name, figure) == pytest.approx(alone, rel=0.05), (name, figure)
+        for metric in ("loss", "grad_norm"):
+            alone = history(tmp_path / "alone" / name, metric)
+            assert history(tmp_path / name, metric) == pytest.approx(alone, rel=0.05), (name, metric)

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,10 @@ from helpers import deepspeed, history, launch, started
 
 pytestmark = pytest.mark.acceptance
 
-STEPS = 5
+STEPS = 4
+CAPTIONS = 500  # Sharding all of Flickr8k would take longer than the run.
+# With no card behind the CUDA device, its bf16 is emulated on the CPU, and a step takes minutes.
+PRECISION = "auto" if any(Path("/dev").glob("nvidia[0-9]*")) else "fp32"
 
 
 @pytest.mark.parametrize("data", ["cc12m", "flickr8k"])
@@ -18,10 +22,13 @@ def test_base_trains_on_real_shards_is_killed_and_resumes(real_data, tmp_path, d
     shards, output = real_data / "conceptual_captions" / "cc12m-train-0000.tar", tmp_path / "run"
     if data == "flickr8k":
         shards, flickr = tmp_path / "shards", real_data / "flickr8k"
-        launch("vlp", "shard", flickr / "Flickr8k.token.txt", "--images", flickr / "images", "--output", shards)
+        captions = tmp_path / "Flickr8k.token.txt"
+        captions.write_text("\n".join((flickr / captions.name).read_text().splitlines()[:CAPTIONS]))
+        launch("vlp", "shard", captions, "--images", flickr / "images", "--output", shards)
     recipe = ["launch/pretrain.py", "--config=base", f"--data.shards={shards}", f"--output={output}"]
     recipe += [f"--train.steps={STEPS}", "--train.batch_size=4", "--train.log_every=1", "--train.save_every=2"]
-    recipe += ["--train.keep_checkpoints=1", "--data.val_samples=4"]
+    recipe += ["--train.keep_checkpoints=1", "--data.val_samples=4", f"--train.precision={PRECISION}"]
+    recipe += ["--decoding.beam_size=1", "--decoding.max_length=8"]  # An untrained model writes up to the limit.
     gpu = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0") if torch.cuda.is_available() else ""}
     with started([*deepspeed(), *recipe], output, lines=3, **gpu):
         pass  # Leaving the block kills the launcher and its ranks with SIGKILL.

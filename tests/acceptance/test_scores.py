@@ -46,7 +46,9 @@ def on_shapes(runs):
 def test_shapes_pretraining_names_the_right_things(on_shapes):
     scenes = list(Shapes("unseen", 300))
     captions = vlp.load(on_shapes).caption(scene.media for scene in scenes)
-    assert share_of_things_right((scene.key, one.text) for scene, one in zip(scenes, captions, strict=True)) >= 0.9
+    assert (
+        share_of_things_right((scene.key, caption.text) for scene, caption in zip(scenes, captions, strict=True)) >= 0.9
+    )
 
 
 def test_shapes_pretraining_helps(runs, on_shapes):
@@ -95,7 +97,7 @@ def test_shapes_clips_are_told_by_their_direction(runs, on_shapes):
     for sign, played in ((1, clips), (-1, map(Backwards, clips))):
         said = [DIRECTIONS.get(caption.text.split()[-1]) for caption in model.caption(played)]
         truths = [tuple(sign * part for part in DIRECTIONS[clip.direction]) for clip in clips]
-        share = sum(one == truth for one, truth in zip(said, truths, strict=True)) / len(clips)
+        share = sum(direction == truth for direction, truth in zip(said, truths, strict=True)) / len(clips)
         print(f"direction right, played at speed {sign}: {share:.1%}")
         assert share >= 0.9
 
@@ -252,5 +254,5 @@ def test_grounding_on_flickr8k_beats_boxes_that_never_look(runs, real_data, on_f
 
 def test_int8_costs_under_a_point_of_cider(flickr, on_flickr):
     evaluate = ["vlp", "evaluate", "coco", "--model", on_flickr, *flickr, "--split=val", "--beam_size=1"]
-    exact, int8 = (printed(*evaluate, f"--precision={one}")["val"]["CIDEr"] for one in ("fp32", "int8"))
+    exact, int8 = (printed(*evaluate, f"--precision={name}")["val"]["CIDEr"] for name in ("fp32", "int8"))
     assert int8 > exact - 1

@@ -70,11 +70,11 @@ def test_threads_follow_the_flag_then_omp_num_threads_then_the_cores(node, monke
 
 
 @pytest.mark.parametrize("marker", ["TORCHELASTIC_RUN_ID", "ACCELERATE_DYNAMO_BACKEND"])
-@pytest.mark.parametrize(("launchers_own", "threads"), [({}, None), ({"OMP_NUM_THREADS": "1"}, 1)])
-def test_one_thread_counts_only_if_the_launcher_was_given_it(monkeypatch, marker, launchers_own, threads):
+@pytest.mark.parametrize(("launcher_variables", "threads"), [({}, None), ({"OMP_NUM_THREADS": "1"}, 1)])
+def test_one_thread_counts_only_if_the_launcher_was_given_it(monkeypatch, marker, launcher_variables, threads):
     monkeypatch.setenv(marker, "none")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    with subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, env=launchers_own) as launcher:
+    with subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, env=launcher_variables) as launcher:
         monkeypatch.setattr(psutil.Process, "parents", lambda _: [psutil.Process(launcher.pid)])
         assert hardware.requested_threads() == threads
 

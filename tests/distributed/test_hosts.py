@@ -24,15 +24,15 @@ print(json.dumps([world.gather([world.rank]), total.item(), resource.getrlimit(r
 """
 
 
-def start_host(name, folder, held):
+def start_host(name, folder, stack):
     """Return the id of a process that has its own network, host name and /etc/hosts."""
     hosts = {"localhost": "127.0.0.1"} | ADDRESSES | {name: "127.0.1.1"}
     (folder / name).write_text("".join(f"{address} {host}\n" for host, address in hosts.items()))
     script = f'hostname {name} && mount --bind "$0" /etc/hosts && ip link set lo up && exec sleep infinity'
-    keeper = held.enter_context(
+    keeper = stack.enter_context(
         subprocess.Popen(["unshare", "--net", "--uts", "--mount", "sh", "-c", script, folder / name])
     )
-    held.callback(keeper.kill)
+    stack.callback(keeper.kill)
     wait_for(lambda: Path(f"/proc/{keeper.pid}/comm").read_text() == "sleep\n", seconds=10)
     return keeper.pid
 
@@ -42,8 +42,8 @@ def hosts(tmp_path):
     """Give, for each host, the words that run a command on it. A virtual cable joins the two, and nothing else."""
     if os.getuid() or not shutil.which("ip") or subprocess.run(["unshare", "-num", "true"], check=False).returncode:
         pytest.skip("needs root, iproute2 and the right to make namespaces")
-    with ExitStack() as held:
-        keepers = {name: start_host(name, tmp_path, held) for name in ADDRESSES}
+    with ExitStack() as stack:
+        keepers = {name: start_host(name, tmp_path, stack) for name in ADDRESSES}
         inside = {
             name: ["nsenter", f"--target={pid}", "-n", "-u", "-m", f"--wd={ROOT}"] for name, pid in keepers.items()
         }
@@ -57,12 +57,12 @@ def hosts(tmp_path):
 
 def run_on_both(commands):
     """Run each host's command with its variables, and return what each printed and logged."""
-    with ExitStack() as held:
+    with ExitStack() as stack:
         processes = []
         for command, variables in commands:
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-            processes.append(held.enter_context(subprocess.Popen(command, env=environment(**variables), **pipes)))
-            held.callback(processes[-1].terminate)
+            processes.append(stack.enter_context(subprocess.Popen(command, env=environment(**variables), **pipes)))
+            stack.callback(processes[-1].terminate)
         outputs = [process.communicate(timeout=180) for process in processes]
     assert [process.returncode for process in processes] == [0, 0], outputs
     return outputs

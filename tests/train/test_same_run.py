@@ -107,18 +107,17 @@ def test_remote_shards_are_known_by_their_start(tmp_path):
 
 def test_few_of_very_many_shards_are_opened(tmp_path):
     shards = [tmp_path / f"{number}.tar" for number in range(6400)]
-    for shard in shards[::100]:  # opening any other would fail
+    for shard in shards[::100]:  # Opening any other would fail.
         write_tar(shard, [("0.txt", "a dog")])
     before = local_shards_fingerprint(shards)
     write_tar(shards[6300], [("0.txt", "a cat")])
     assert local_shards_fingerprint(shards) != before
 
 
-def test_training_switches_come_from_the_preset_and_not_from_the_starting_model(finetune, saved_model, tmp_path):
-    start = shutil.copytree(saved_model, tmp_path / "start")
-    record = json.loads((start / "config.json").read_text())
-    record["blueprint"]["config"] |= {"freeze_tower": True, "dropout": 0.4, "max_tokens": 7}
-    (start / "config.json").write_text(json.dumps(record))
+def test_training_switches_come_from_the_preset_and_not_from_the_starting_model(finetune, tmp_path):
+    switches = ["--model.freeze_tower=true", "--model.dropout=0.4", "--model.max_tokens=7"]
+    finetune(*switches, "--output", tmp_path / "start")
+    start = tmp_path / "start" / "model"
     for preset in ("small", "base"):
         with_init, new = parsed("--config", preset, "--init", start).model, parsed("--config", preset).model
         assert (with_init.freeze_tower, with_init.dropout) == (new.freeze_tower, new.dropout)
@@ -128,4 +127,4 @@ def test_training_switches_come_from_the_preset_and_not_from_the_starting_model(
     finetune("--init", start)
     assert yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())["model"]["dropout"] == 0
     before, after = (load_file(folder / "model.safetensors") for folder in (start, tmp_path / "run" / "model"))
-    assert any(not torch.equal(before[name], after[name]) for name in before if name.startswith("tower."))
+    assert any(not torch.equal(before[name], after[name]) for name in before if name.startswith("vision_encoder."))

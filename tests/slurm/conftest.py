@@ -34,8 +34,8 @@ PartitionName=both Nodes=north,south Default=YES
 
 
 class Cluster:
-    def __init__(self, home, held):
-        self._home, self._held, self._inside = home, held, []
+    def __init__(self, home, stack):
+        self._home, self._stack, self._inside = home, stack, []
         self._environment = environment(SLURM_CONF=str(home / "slurm.conf"))
         (home / "slurm.conf").write_text(CONFIGURATION.format(home=home, host=socket.gethostname().partition(".")[0]))
         for index in range(4):  # Slurm deals out these stand-ins as it would GPUs.
@@ -48,7 +48,7 @@ class Cluster:
         wait_for(lambda: namespace.readlink() != Path("/proc/self/ns/net").readlink(), seconds=10)
         self._inside = ["nsenter", f"--net={namespace}"]
         self.run("ip", "link", "set", "lo", "up")
-        self.run("ip", "address", "add", "127.0.0.2/8", "dev", "lo")  # with 127.0.0.1 alone, no name resolves
+        self.run("ip", "address", "add", "127.0.0.2/8", "dev", "lo")  # With 127.0.0.1 alone, no name resolves.
         files = {name: self._home / f"munge.{name}" for name in ("key", "pid", "seed")}
         self.run("mungekey", "--create", "--keyfile", files["key"])
         options = (f"--{name}-file={path}" for name, path in files.items())
@@ -58,28 +58,28 @@ class Cluster:
         for node in ("north", "south"):
             self._daemon("slurmd", "-D", "-N", node)
         wait_for(lambda: self.run("sinfo", "--noheader", "--format=%D %T") == "2 idle", seconds=60, pause=0.2)
-        self._held.callback(self._cancel_all)
+        self._stack.callback(self._cancel_all)
 
     def run(self, *command, folder=None):
         command = list(map(str, [*self._inside, *command]))
         return subprocess.check_output(command, env=self._environment, cwd=folder, text=True).strip()
 
     def submit(self, folder, options, script, *flags):
-        """The job's log is `folder/log`."""
+        """Submit a job script, and return the job's id. Its log is `folder/log`."""
         folder.mkdir(exist_ok=True)
         sbatch = ["sbatch", "--parsable", "--output=log", *options]
         return self.run(*sbatch, ROOT / "launch" / script, *flags, "--output=run", folder=folder)
 
     def outcome(self, job):
-        """Its state, exit status and number of restarts, once it has ended."""
+        """Wait for a job to end, and return its state, its exit status and its number of restarts."""
         wait_for(lambda: not self.run("squeue", "--noheader", f"--jobs={job}"), seconds=900, pause=0.3)
         facts = dict(fact.partition("=")[::2] for fact in self.run("scontrol", "show", "job", job).split())
         return facts["JobState"], facts["ExitCode"], int(facts["Restarts"])
 
     def _daemon(self, *command):
         process = subprocess.Popen([*self._inside, *command], env=self._environment, stderr=subprocess.DEVNULL)
-        self._held.callback(process.wait)
-        self._held.callback(process.terminate)
+        self._stack.callback(process.wait)
+        self._stack.callback(process.terminate)
         return process
 
     def _cancel_all(self):
@@ -93,9 +93,9 @@ def slurm():
         pytest.skip("needs root, and Slurm as .ci/run installs it")
     if subprocess.run(["unshare", "--net", "true"], check=False).returncode:
         pytest.skip("needs the right to make a network namespace")
-    with ExitStack() as held:
-        home = Path(held.enter_context(tempfile.TemporaryDirectory()))  # a socket's path must be short
+    with ExitStack() as stack:
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # A socket's path must be short.
         home.chmod(0o755)
-        cluster = Cluster(home, held)
+        cluster = Cluster(home, stack)
         cluster.start()
         yield cluster

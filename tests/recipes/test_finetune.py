@@ -1,3 +1,5 @@
+"""What all finetuning does, shown on the captioning recipe."""
+
 import base64
 import json
 import os
@@ -52,7 +54,7 @@ def test_two_processes_give_the_losses_and_scores_of_one(vlp_command, data, save
     pair = commands | {"resumed": commands["coco"]}
     launch_several(
         accelerate(2),
-        *([*one, micro_batch(name), f"--output={tmp_path / 'two' / name}"] for name, one in pair.items()),
+        *([*command, micro_batch(name), f"--output={tmp_path / 'two' / name}"] for name, command in pair.items()),
     )
     shutil.rmtree(tmp_path / "cache")
     for name, command in pair.items():
@@ -116,7 +118,7 @@ def test_zero_shot_scores_each_checkpoint_on_validation(vlp_command, data, tmp_p
 def test_a_plain_folder_is_split_by_image(vlp_command, tmp_path):
     for sample in Shapes("train", 12):
         sample.media.save(tmp_path / f"{sample.key}.png")
-        (tmp_path / f"{sample.key}.txt").write_text("\n".join(sample.texts))
+        (tmp_path / f"{sample.key}.txt").write_text("\n".join(caption.text for caption in sample.texts))
     for seed in "01":
         log = vlp_command(
             "finetune",
@@ -194,7 +196,13 @@ def test_stored_regions_work_in_place_of_pixels(finetune, vlp_command, saved_mod
         np.savez(tmp_path / "npz" / f"{image}.npz", features=features, boxes=boxes, image_w=100, image_h=100)
         lines.append(
             "\t".join(
-                [str(image), "100", "100", str(count), *(base64.b64encode(one).decode() for one in (boxes, features))]
+                [
+                    str(image),
+                    "100",
+                    "100",
+                    str(count),
+                    *(base64.b64encode(array).decode() for array in (boxes, features)),
+                ]
             )
         )
     (tmp_path / "tsv").write_text("\n".join(lines))
@@ -203,10 +211,10 @@ def test_stored_regions_work_in_place_of_pixels(finetune, vlp_command, saved_mod
     assert read(tmp_path / "run" / "predictions" / "test.json")[0] == {"image_id": 18, "caption": caption.text}
 
 
-def test_a_limited_model_writes_the_words_of_all_that_it_was_trained_on(finetune, vlp_command, tmp_path):
+def test_a_limited_model_writes_the_tokens_of_all_that_it_was_trained_on(finetune, vlp_command, tmp_path):
     def writes(run, word):
         model = vlp.load(tmp_path / run)
-        return model.tokenizer.encode(word)[0] in model.network.head.words
+        return model.tokenizer.encode(word)[0] in model.network.lm_head.allowed_tokens
 
     finetune("--limit_words=true")
     vlp_command(

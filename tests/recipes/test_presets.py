@@ -1,3 +1,5 @@
+"""Every preset of every recipe."""
+
 from importlib import import_module
 
 import pytest

@@ -78,9 +78,9 @@ def test_ranks_wait_past_the_time_out_for_one_that_is_working():
 import sys, time
 from vlp.distributed.world import World
 world = World.join(1, 3)
-assert world.by_leader(lambda: time.sleep(5) or "counted") == "counted"
-for _ in world.watchdog.watched([1]):  # a step, with a validation in which rank 0 is the slower
-    for _ in world.watchdog.watched(range(10 * world.leads)):
+assert world.run_on_main_process(lambda: time.sleep(5) or "counted") == "counted"
+for _ in world.watchdog.watched([1]):  # This is a step, with a validation in which rank 0 is the slower.
+    for _ in world.watchdog.watched(range(10 * world.is_main_process)):
         time.sleep(0.5)
     print(world.gather([world.rank]), file=sys.stderr)
 """

@@ -42,7 +42,7 @@ TWO_RANKS = {
 
 @pytest.fixture(scope="module")
 def flags(tmp_path_factory):
-    """A pass is 49 samples, so its last step has one sample, and nothing for the other rank. One is broken."""
+    """An epoch is 49 samples, so its last step has one sample, and nothing for the other rank. One is broken."""
     shards = write_shapes_shards(tmp_path_factory.mktemp("shards"), [30, 19], broken={7})
     val = write_shapes_shards(tmp_path_factory.mktemp("val"), [19])
     return [
@@ -74,9 +74,9 @@ def runs(flags, tmp_path_factory):
 @pytest.mark.parametrize(
     "name", ["workers and accumulation", "two ranks", "two ranks, workers, accumulation, zero 2", "one then two"]
 )
-@pytest.mark.parametrize("figure", ["loss", "val_loss", "grad_norm"])
-def test_ranks_workers_and_accumulation_do_not_change_the_run(runs, name, figure):
-    assert history(runs / name, figure) == pytest.approx(history(runs / "plain", figure), abs=1e-3)
+@pytest.mark.parametrize("metric", ["loss", "val_loss", "grad_norm"])
+def test_ranks_workers_and_accumulation_do_not_change_the_run(runs, name, metric):
+    assert history(runs / name, metric) == pytest.approx(history(runs / "plain", metric), abs=1e-3)
     assert history(runs / name, "step") == list(range(1, STEPS + 1))
 
 
@@ -89,19 +89,21 @@ def test_bf16_stays_close_with_sixteen_accumulation_steps(runs, name):
 
 
 @pytest.mark.parametrize("name", ["plain", "two ranks, workers, accumulation, zero 2"])
-def test_each_pass_sees_every_sample_and_the_broken_one_once(runs, name):
+def test_each_epoch_sees_every_sample_and_the_broken_one_once(runs, name):
     assert history(runs / name, "samples") == [16, 32, 48, 49, 65, 81, 97, 98]
     assert history(runs / name, "bad_samples")[3::4] == [1, 2]
 
 
-@pytest.mark.parametrize("figure", ["contrastive", "grad_norm"])
-def test_contrastive_negatives_come_from_all_ranks(runs, figure):
-    alone = history(runs / "contrastive", figure)
-    assert history(runs / "contrastive on two ranks", figure) == pytest.approx(alone, abs=1e-3, rel=1e-3)
+@pytest.mark.parametrize("metric", ["contrastive", "grad_norm"])
+def test_contrastive_negatives_come_from_all_ranks(runs, metric):
+    alone = history(runs / "contrastive", metric)
+    assert history(runs / "contrastive on two ranks", metric) == pytest.approx(alone, abs=1e-3, rel=1e-3)
 
 
 def test_weights_trained_in_bf16_are_exported_in_fp32(runs):
-    weight = load_file(runs / "bf16 on two ranks" / "model" / "model.safetensors")["stack.layers.0.up.weight"]
+    weight = load_file(runs / "bf16 on two ranks" / "model" / "model.safetensors")[
+        "language_model.blocks.0.mlp.up.weight"
+    ]
     assert weight.dtype == torch.float32
     assert (weight != weight.bfloat16().float()).float().mean() > 0.99
 

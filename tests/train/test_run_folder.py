@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import torch
 import yaml
-from helpers import SMALL_MODEL, history, rewound, write_shapes_shards
+from helpers import SMALL_MODEL, encoded, history, rewound, write_shapes_shards, write_tar
 from safetensors.torch import load_file
 
 import vlp
@@ -56,7 +56,7 @@ def test_what_a_run_leaves(pretrain, tmp_path):
     assert any(b"grad_norm" in path.read_bytes() for path in (run / "tensorboard").iterdir())
 
 
-def test_weights_and_biases_gets_the_figures(pretrain, tmp_path, monkeypatch):
+def test_weights_and_biases_gets_the_metrics(pretrain, tmp_path, monkeypatch):
     for name, value in {
         "MODE": "offline",
         "ERROR_REPORTING": "false",
@@ -120,6 +120,18 @@ def test_a_damaged_checkpoint_is_passed_over(pretrain, tmp_path):
     assert history(tmp_path / "half") == history(tmp_path / "run")
 
 
+@pytest.mark.parametrize("file", ["run.json", "checkpoints/step-00000005/state.json"])
+def test_a_newer_format_is_refused_and_is_not_taken_for_damage(pretrain, tmp_path, file):
+    pretrain()
+    rewound(tmp_path / "run", tmp_path / "half", 5)
+    record = json.loads((tmp_path / "half" / file).read_text())
+    assert record["format_version"] == 2  # The first release reads version 1, and would misread today's files.
+    (tmp_path / "half" / file).write_text(json.dumps(record | {"format_version": 3}))
+    before = contents(tmp_path / "half")
+    assert "written by a newer vlp (format 3)" in pretrain("--output", tmp_path / "half", fails=True)
+    assert contents(tmp_path / "half") == before
+
+
 def test_a_full_disk_keeps_the_last_good_checkpoint(pretrain, tmp_path, monkeypatch):
     real = checkpoints.save_file
 
@@ -175,9 +187,9 @@ def test_a_loss_that_is_not_finite_never_reaches_the_weights(vlp_command, tmp_pa
     assert "10 steps in a row" in run("--train.steps=20", "--output", tmp_path / "all", fails=True)
 
 
-def test_a_frozen_tower_is_exported_unrounded(pretrain, saved_model, tmp_path):
+def test_a_frozen_vision_encoder_is_exported_unrounded(pretrain, saved_model, tmp_path):
     pretrain("--init", saved_model, "--model.freeze_tower=true", "--train.precision=bf16")
-    before, after = (vlp.load(folder).network.tower.state_dict() for folder in (saved_model, tmp_path / "run"))
+    before, after = (vlp.load(folder).network.vision_encoder.state_dict() for folder in (saved_model, tmp_path / "run"))
     torch.testing.assert_close(after, before, atol=0, rtol=0)
 
 
@@ -191,8 +203,6 @@ def test_a_run_resumes_without_the_model_that_it_started_from(pretrain, saved_mo
 
 
 def test_a_multilingual_bert_needs_only_its_name(vlp_command, tmp_path):
-    from helpers import encoded, write_tar
-
     write_tar(
         tmp_path / "a.tar",
         [("0.jpg", encoded()), ("0.txt", "Ein roter Würfel 🦖"), ("1.jpg", encoded()), ("1.txt", "赤い猫")],
@@ -202,15 +212,15 @@ def test_a_multilingual_bert_needs_only_its_name(vlp_command, tmp_path):
         "pretrain", bert, "--data.shards", tmp_path / "a.tar", "--decoding.max_length=2", "--output", tmp_path / "run"
     )
     (share,) = history(tmp_path / "run", "unknown_token_share")
-    assert 0.05 < share < 0.15  # only the dinosaur
+    assert 0.05 < share < 0.15  # Only the dinosaur is unknown.
     model = vlp.load(tmp_path / "run")
     assert model.tokenizer.decode(model.tokenizer.encode("Würfel 赤い猫")) == "Würfel 赤い猫"
     with torch.no_grad():
-        model.network.head.bias[model.tokenizer.specials.unknown] = 30
-    (((found, *_),),) = model.search(model.see(model.image_processor(encoded())), model.decoding)
+        model.network.lm_head.bias[model.tokenizer.specials.unknown] = 30
+    (((found, *_),),) = model.generate(model.see(model.image_processor(encoded())), model.decoding)
     assert found.tokens
     assert model.tokenizer.specials.unknown not in found.tokens
-    shutil.rmtree(tmp_path / "run")  # nearly 3 GB
+    shutil.rmtree(tmp_path / "run")  # It takes nearly 3 GB.
 
 
 @pytest.mark.parametrize(
