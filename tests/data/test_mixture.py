@@ -18,9 +18,22 @@ def test_each_source_is_read_in_its_own_order_with_no_gap_and_at_its_share(weigh
     assert len(set(located)) == len(located)
     for source, weight in enumerate(weights):
         positions = sorted(position for index, position in located if index == source)
-        assert len(positions) == pytest.approx(len(located) * weight / sum(weights), abs=len(weights))
+        lag = 1 if len(weights) == 2 else batch_size  # The next test shows why more sources lag further.
+        assert len(positions) == pytest.approx(len(located) * weight / sum(weights), abs=lag)
         settled = max(0, len(positions) - batch_size)  # Only its latest row may be begun and not finished.
         assert positions[:settled] == list(range(settled))
+
+
+UNEVEN = pytest.mark.xfail(strict=True, reason="with three or more sources, the later ones come in bursts")
+
+
+@pytest.mark.parametrize("weights", [[1, 2], [7, 3], pytest.param([1, 1, 1], marks=UNEVEN)])
+def test_every_step_has_each_sources_share(weights):
+    mixture = Mixture([[0]] * len(weights), list(map(Fraction, weights)), batch_size=64)
+    for step in range(10):
+        given = Counter(mixture.locate(64 * step + slot)[0] for slot in range(64))
+        for source, weight in enumerate(weights):
+            assert given[source] == pytest.approx(64 * weight / sum(weights), abs=len(weights))
 
 
 def test_a_small_source_repeats_only_when_all_of_it_has_been_seen():

@@ -8,7 +8,10 @@ from vlp.data.sample import Sample, Source
 
 
 class Mixture:
-    """Each source goes through its epochs at its own pace, and every step has each one's share to a sample or two.
+    """Each source goes through its epochs at its own pace, and gives its share of the run's samples.
+
+    With two sources, every step has each one's share to a sample. With more, that holds only for the first source: the
+    others keep their shares over the run, but come in bursts.
 
     An epoch of the mixture is as many samples as all sources hold, rounded up to whole steps. A sample takes the same
     place in the batch as it would from its source alone, so each rank still keeps to a few lanes.

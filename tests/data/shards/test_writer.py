@@ -6,12 +6,12 @@ import sys
 import pytest
 from helpers import encoded
 
-from vlp.data.records import Captioned
+from vlp.data.records import Captioned, CaptionRecord
 from vlp.data.shards.listing import list_shards
 from vlp.data.shards.writer import Encoded, ShardWriter, write_shards
 from vlp.errors import UserError
 
-SAMPLE = Encoded(Captioned(1, "a.jpg", ("a dog",)), encoded())
+SAMPLE = Encoded(Captioned(1, "a.jpg", (CaptionRecord("a dog"),)), encoded())
 
 
 def names(folder):
