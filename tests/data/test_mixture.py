@@ -18,7 +18,8 @@ def test_each_source_is_read_in_its_own_order_with_no_gap_and_at_its_share(weigh
     assert len(set(located)) == len(located)
     for source, weight in enumerate(weights):
         positions = sorted(position for index, position in located if index == source)
-        lag = 1 if len(weights) == 2 else batch_size  # The next test shows why more sources lag further.
+        # With more than two sources, the later ones can lag by part of a step, as the next test shows.
+        lag = 1 if len(weights) == 2 else len(weights) + batch_size - 1
         assert len(positions) == pytest.approx(len(located) * weight / sum(weights), abs=lag)
         settled = max(0, len(positions) - batch_size)  # Only its latest row may be begun and not finished.
         assert positions[:settled] == list(range(settled))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-Attempt = TypeVar("Attempt", bound=Callable[..., Any])
+Result = TypeVar("Result")
 
 # The downloader stores these reasons in its count files, and a later run reads them.
 TIMED_OUT = "timed out"
@@ -56,8 +56,10 @@ def as_fetch_errors() -> Iterator[None]:
 
 
 def with_retries(
-    attempt: Attempt, pauses: Sequence[float], before_pause: Callable[[object, float], None] = lambda error, pause: None
-) -> Attempt:
+    attempt: Callable[..., Result],
+    pauses: Sequence[float],
+    before_pause: Callable[[object, float], None] = lambda error, pause: None,
+) -> Callable[..., Result]:
     """Wrap a function or a coroutine function, so that a transient `FetchError` is followed by another attempt.
 
     There is one retry for each of the `pauses`, which are in seconds. After that, the last error is raised.
