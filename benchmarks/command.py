@@ -20,13 +20,15 @@ from vlp.data.loader import Loader, PatchDrop, Share
 from vlp.data.media.processor import ImageProcessor
 from vlp.data.shards.listing import list_shards
 from vlp.data.shards.source import ShardSource
-from vlp.data.text.sequences import CaptionProcessor
 from vlp.distributed.world import World
+from vlp.kernels import compile_blocks
 from vlp.models.build import new_network
 from vlp.objectives.language_modelling import LanguageModelling
 from vlp.recipes.pretrain import PretrainConfig
+from vlp.tasks.captioning.samples import CaptionProcessor
 from vlp.train.engines.accelerate import AccelerateEngine
 from vlp.train.logging import read_history
+from vlp.train.setup import make_trainable
 
 STEPS, BATCH, MICRO_BATCH = (80, 1024, 128) if ON_GPU else (10, 32, 16)
 
@@ -44,16 +46,15 @@ def prepare(folder: Path, precision: str) -> list[str]:
 
 
 def bare_rates(flags: list[str], rounds: int) -> list[float]:
-    """Plain torch with fused AdamW: no DeepSpeed, no loop and no loading."""
+    """Return the samples a second of plain torch with fused AdamW, with no DeepSpeed, no loop and no loading."""
     config = parse(PretrainConfig, "pretrain", "benchmark", flags)
     network, tokenizer = new_network(config.model)
+    make_trainable(network, config.model)  # This sets the preset's dropout, and applies the fast kernels.
     if ON_GPU:
-        network.compile_blocks()
-    source, writer = (
-        ShardSource(list_shards(config.data.shards or ""), BATCH, 0),
-        CaptionProcessor(tokenizer, 40, 5, 0.25),
-    )
-    loader = Loader(source, ImageProcessor(224), writer, 100, BATCH, Share(MICRO_BATCH), drop=PatchDrop(49, 24, STEPS))
+        compile_blocks(network)
+    source = ShardSource(list_shards(config.data.shards or ""), BATCH, 0)
+    captions = CaptionProcessor(tokenizer, 40, 5, 0.25)
+    loader = Loader(source, ImageProcessor(224), captions, BATCH, Share(MICRO_BATCH), drop=PatchDrop(49, 24, STEPS))
     batches = [batch.to(DEVICE) for batch in next(loader.steps(0, 1))]
     engine = AccelerateEngine(LanguageModelling(network).train(), config.train, World(device=DEVICE))
     return [BATCH / seconds(lambda: engine.step(batches, 10 * BATCH, 1e-5)) for _ in range(1 + rounds)][1:]
@@ -70,7 +71,7 @@ if __name__ == "__main__":
         subprocess.run([*launcher, *flags], check=True, stdout=subprocess.DEVNULL)
         wall, lines = time.perf_counter() - began, read_history(Path(scratch, "run"))
         bare += bare_rates(flags, chosen.rounds)
-    steady = lines[2:9]  # after warming up, and while patches are dropped
+    steady = lines[2:9]  # These come after warming up, and while patches are still dropped.
     rates = [line["samples_per_second"] for line in steady]
     waited = sum(line["data_wait_seconds"] for line in steady) / sum(line["seconds"] for line in steady)
     label = "the whole `deepspeed` command with `base`, against our own bare step"

@@ -20,7 +20,7 @@ RATE = 25
 
 
 def write_clip(path: Path, seconds: int, options: dict[str, str]) -> Path:
-    """H.264 at 640 × 360: a pan over a random texture, with x264's usual keyframe every ten seconds."""
+    """Write H.264 at 640 × 360: a pan over a random texture, with x264's usual keyframe every ten seconds."""
     noise = np.random.default_rng(0).integers(0, 256, (45, 160, 3), dtype=np.uint8)
     texture = np.asarray(Image.fromarray(noise).resize((1280, 360)))
     with av.open(path, "w") as container:
@@ -32,7 +32,7 @@ def write_clip(path: Path, seconds: int, options: dict[str, str]) -> Path:
 
 
 def repeat_clip(clip: Path, path: Path, times: int) -> Path:
-    """A long video with no more encoding."""
+    """Make a long video by repeating a clip's packets, with no more encoding."""
     with av.open(clip) as source, av.open(path, "w") as container:
         original = source.streams.video[0]
         stream = container.add_stream_from_template(original)
@@ -40,7 +40,7 @@ def repeat_clip(clip: Path, path: Path, times: int) -> Path:
         for n in range(times):
             source.seek(0)
             for packet in source.demux(original):
-                if packet.pts is not None and packet.dts is not None:  # the last one is only an end mark
+                if packet.pts is not None and packet.dts is not None:  # The last packet only marks the end.
                     packet.pts += n * length
                     packet.dts += n * length
                     packet.stream = stream

@@ -17,22 +17,24 @@ def phrases_by_split(flickr8k: Path) -> dict[str | None, list[tuple[str, Box]]]:
     for entry in entity_entries(flickr8k / "entities.tar.xz", flickr8k / "images"):
         for caption in entry.sample.texts:
             found[entry.split] += [
-                (" ".join(caption.words[one.start : one.stop]).lower(), one.box) for one in caption.phrases
+                (" ".join(caption.words[phrase.start : phrase.stop]).lower(), phrase.box) for phrase in caption.phrases
             ]
     return found
 
 
 def baselines(train: list[tuple[str, Box]], scored: list[tuple[str, Box]]) -> dict[str, float]:
-    """A phrase that training lacks gets the mean box of its noun, or else of all."""
+    """Score both baselines. A phrase that training lacks gets the mean box of its noun, or else of all phrases."""
     boxes = defaultdict(list)
     for phrase, box in train:
         for key in (phrase, (noun_of(phrase.split()),), None):
             boxes[key].append(box)
-    means = {key: np.mean(own, axis=0) for key, own in boxes.items()}
+    means = {key: np.mean(key_boxes, axis=0) for key, key_boxes in boxes.items()}
     truths = [Named(noun_of(phrase.split()), box) for phrase, box in scored]
     usual = [means.get(phrase, means.get((noun_of(phrase.split()),), means[None])) for phrase, _ in scored]
     guesses = {"whole image": [(0, 0, 1, 1)] * len(truths), "mean training box": usual}
-    return {name: float(grounding_accuracy(zip(truths, own, strict=True))["accuracy"]) for name, own in guesses.items()}
+    return {
+        name: float(grounding_accuracy(zip(truths, guess, strict=True))["accuracy"]) for name, guess in guesses.items()
+    }
 
 
 if __name__ == "__main__":
@@ -44,8 +46,8 @@ if __name__ == "__main__":
     print(
         json.dumps(
             {
-                split: {"model": own["accuracy"], **baselines(phrases["train"], phrases[split])}
-                for split, own in scores.items()
+                split: {"model": split_scores["accuracy"], **baselines(phrases["train"], phrases[split])}
+                for split, split_scores in scores.items()
             }
         )
     )

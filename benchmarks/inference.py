@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from vlp.data.media.tensors import Pixels
 from vlp.generation import Decoding
-from vlp.kernels.packed import pack_for_inference
+from vlp.kernels import pack_for_inference, use_fast_kernels
+from vlp.models.flops import lm_head_flops, visual_token_count
 from vlp.pretrained import Model
-from vlp.pretrained.store import DTYPES
+from vlp.pretrained.loading import DTYPES
+from vlp.tasks.vqa.head import AnswerHead
 from vlp.tasks.vqa.inference import answer_batch
 
 LENGTH = 16
@@ -24,19 +26,20 @@ def peer_job(git: nn.Module, images: Tensor, beams: int) -> Job:
 
 
 def our_job(model: Model, raw: Tensor, beams: int, dtype: torch.dtype, int8: bool = False) -> tuple[Job, float]:
-    """Prepared as `vlp.load` does it. Also gives its arithmetic."""
+    """Return our captioning, with the model prepared as `vlp.load` does it, and its useful arithmetic."""
     model = replace(model, network=copy.deepcopy(model.network).to(dtype))
     pack_for_inference(network := model.network, int8)
-    (images, frames), shape, tower = raw.shape[:2], network.spec.stack, network.tower
-    parts, tokens = frames * (1 + tower.cells(frames)), images * beams * LENGTH
-    flops = images * frames * tower.shape.flops + network.flops(images, parts, tokens, images * beams)
+    images, frames = raw.shape[:2]
+    visual_tokens, tokens = visual_token_count(network, Pixels(raw)), images * beams * LENGTH
+    flops = images * frames * network.vision_encoder.spec.flops
+    flops += network.flops(images, visual_tokens, tokens, images * beams) + tokens * lm_head_flops(network)
 
     @torch.no_grad()
     def run() -> None:
-        model.search(model.see(Pixels(raw)), Decoding(beams, min_length=LENGTH, max_length=LENGTH))
+        model.generate(model.see(Pixels(raw)), Decoding(beams, min_length=LENGTH, max_length=LENGTH))
 
-    run()  # weights are packed at their second use
-    return run, flops + 2 * tokens * shape.width * shape.vocabulary
+    run()  # Weights are packed at their second use.
+    return run, flops
 
 
 def captions(precision: str, rounds: int) -> None:
@@ -75,13 +78,15 @@ def clips(precision: str, rounds: int) -> None:
 def answers(precision: str, rounds: int) -> None:
     count = 64 if ON_GPU else 4
     model, (raw, _) = git_and_ours()[1], pixels(count)
-    model.learn_answers({str(number): 1 for number in range(3129)})
+    classes = [str(number) for number in range(3129)]
+    model.network.set_heads(AnswerHead(model.network.spec, classes, max_question_tokens=32))
+    use_fast_kernels(model.network)
     model.network.to(DEVICE, DTYPES[precision])
     questions = [" ".join(["w2000"] * words) for words in (4, 5, 6, 7, 9)]
     jobs = {
         "shared": partial(answer_batch, model, Pixels(raw), [questions] * count),
         "apart": partial(
-            answer_batch, model, Pixels(raw.repeat_interleave(5, 0)), [[one] for one in questions] * count
+            answer_batch, model, Pixels(raw.repeat_interleave(5, 0)), [[question] for question in questions] * count
         ),
     }
     times = race(jobs, rounds)

@@ -22,11 +22,11 @@ from vlp.data.records import Captioned
 from vlp.metrics.dense import score_dense
 from vlp.metrics.java import Meteor
 
-ANNOTATORS = {"train": 20, "val": 2, "test": 2}  # each takes another of a clip's captions
+ANNOTATORS = {"train": 20, "val": 2, "test": 2}  # Each annotator takes another of a clip's captions.
 
 
 def write_videos(msrvtt: Path, folder: Path) -> None:
-    """Every clip is used once, in a video of 3 to 8 clips of its own split."""
+    """Put every clip once into a video of 3 to 8 clips of its own split."""
     by_split, chance = defaultdict(list), random.Random(0)
     for clip in read_captions(msrvtt / "videodatainfo.json"):
         by_split[clip.split].append(clip)
@@ -43,15 +43,15 @@ def write_videos(msrvtt: Path, folder: Path) -> None:
                 name: {
                     "duration": ends[-1],
                     "timestamps": list(pairwise(ends)),
-                    "sentences": [one.captions[number] for one in own],
+                    "sentences": [clip.texts[number] for clip in joined],
                 }
-                for name, (own, ends) in videos.items()
+                for name, (joined, ends) in videos.items()
             }
             (folder / f"{split}_{number}.json").write_text(json.dumps(records))
 
 
 def join(clips: list[Captioned], source: Path, target: Path) -> list[int]:
-    """The clips have a frame a second. Gives their bounds."""
+    """Join clips that have one frame a second, and return their bounds in seconds."""
     bounds = [0]
     with av.open(target, "w") as output:
         stream = output.add_stream("h264", rate=1, width=298, height=224, options={"preset": "ultrafast", "g": "12"})
@@ -68,15 +68,17 @@ def join(clips: list[Captioned], source: Path, target: Path) -> list[int]:
 
 
 def equal_segments(run: Path, folder: Path, split: str) -> dict[str, float]:
-    """Segments of the training events' mean length, which the same model describes."""
+    """Score the same model's descriptions of segments that have the training events' mean length."""
     usual = fmean(
-        one.end - one.start for video in read_events(folder / "train_0.json").values() for one in video.events
+        event.end - event.start for video in read_events(folder / "train_0.json").values() for event in video.events
     )
     annotators, model, results = [read_events(file) for file in folder.glob(f"{split}_*.json")], vlp.load(run), {}
     for name, video in annotators[0].items():
         bounds = np.linspace(0, video.duration, 1 + max(1, round(video.duration / usual))).tolist()
         results[name] = model.events(folder / f"{name}.mp4", list(pairwise(bounds)))
-    return score_dense(results, {name: [one[name].events for one in annotators] for name in results}, Meteor()).overall
+    return score_dense(
+        results, {name: [annotator[name].events for annotator in annotators] for name in results}, Meteor()
+    ).overall
 
 
 if __name__ == "__main__":
@@ -94,4 +96,4 @@ if __name__ == "__main__":
     scores = {"model": json.loads((run / "scores.json").read_text())[options.split]}
     scores["equal segments"] = equal_segments(run, videos, options.split)
     names = ("F1", "F1@0.5", "F1@0.7", "SODA_c", "CIDEr", "paragraph CIDEr")
-    print(json.dumps({system: {name: own[name] for name in names} for system, own in scores.items()}))
+    print(json.dumps({system: {name: found[name] for name in names} for system, found in scores.items()}))

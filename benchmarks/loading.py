@@ -15,8 +15,8 @@ from vlp.data.loader import Loader, Share
 from vlp.data.media.processor import SMALLEST_CROP, ImageProcessor
 from vlp.data.shards.listing import Counted
 from vlp.data.shards.source import ShardSource
-from vlp.data.text.sequences import CaptionProcessor
 from vlp.data.text.tokenizer import Tokenizer
+from vlp.tasks.captioning.samples import CaptionProcessor
 
 SAMPLES, BATCH = 1024, 64
 THEIR_TOKENIZER = bert_sized_tokenizer()
@@ -32,9 +32,10 @@ def stock(shard: Path) -> None:
 
 
 def ours(shard: Path) -> None:
-    source, writer = ShardSource([Counted(shard, SAMPLES)], BATCH, seed=0), CaptionProcessor(OUR_TOKENIZER, 40, 5, 0.25)
-    loader = Loader(source, ImageProcessor(224), writer, 100, BATCH, Share(BATCH), augment=True)
-    assert sum(batch.pairs for batch in loader.one_pass()) == SAMPLES
+    source = ShardSource([Counted(shard, SAMPLES)], BATCH, seed=0)
+    captions = CaptionProcessor(OUR_TOKENIZER, 40, 5, 0.25)
+    loader = Loader(source, ImageProcessor(224), captions, BATCH, Share(BATCH), augment=True)
+    assert sum(batch.pairs for batch in loader.one_epoch()) == SAMPLES
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ from itertools import accumulate
 
 import torch
 
-from vlp.pretrained.store import DTYPES
+from vlp.kernels.linear import linear
+from vlp.pretrained.loading import DTYPES
 from vlp.system import keep_freed_memory
 from vlp.train.config import TrainConfig
 
@@ -24,7 +25,7 @@ def options(description: str | None, cases: list[str]) -> argparse.Namespace:
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
     parser.add_argument("--precision", choices=list(DTYPES), default=TrainConfig().precision)
     parser.add_argument("--rounds", type=int, default=10 if ON_GPU else 3)
-    keep_freed_memory()  # for the peer too
+    keep_freed_memory()  # The peer gains from this too.
     chosen = parser.parse_args()
     print(f"{torch.cuda.get_device_name() if ON_GPU else f'{torch.get_num_threads()} CPU cores'}, {chosen.precision}")
     return chosen
@@ -39,7 +40,7 @@ def seconds(job: Job) -> float:
 
 
 def race(jobs: dict[str, Job], rounds: int) -> dict[str, list[float]]:
-    """Each job's times after a first call. They take turns, so that a slow spell of the machine hits them all."""
+    """Return each job's times after a first call. They take turns, so that a slow spell hits them all."""
     times = [[seconds(job) for job in jobs.values()] for _ in range(1 + rounds)][1:]
     return {name: [row[column] for row in times] for column, name in enumerate(jobs)}
 
@@ -54,7 +55,7 @@ def compare(label: str, items: int, ours: list[float], peer: list[float], least:
 
 
 def peak_megabytes(job: Job) -> float:
-    """The most that the job's own tensors take at once, beyond what was there before it."""
+    """Return the most that the job's own tensors take at once, beyond what was there before it."""
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -68,9 +69,7 @@ def peak_megabytes(job: Job) -> float:
 
 @cache
 def peak_flops(precision: str) -> float:
-    """The best of twenty large products, by the faster of torch's kernel and the one that vlp chooses."""
-    from vlp.models.linear import linear
-
+    """Return the best rate of twenty large products, by torch's kernel or by the one that vlp chooses."""
     size = 8192 if ON_GPU else 2048
     x, weight = (torch.randn(size, size, dtype=DTYPES[precision], device=DEVICE) for _ in range(2))
     kernels = [lambda: linear(x, weight), lambda: x @ weight]

@@ -9,19 +9,30 @@ from vlp.cli.settings import CONFIGS
 from vlp.data.batch import pack
 from vlp.data.media.tensors import Pixels
 from vlp.data.text.sequences import causal_sequence
-from vlp.models import attention, backbones
-from vlp.models.config import ModelConfig, ModelSpec, StackShape
+from vlp.kernels import attention
+from vlp.models.backbones import create_backbone, measure_backbone
+from vlp.models.config import ModelConfig
+from vlp.models.spec import LanguageModelSpec, ModelSpec
 from vlp.models.unified import UnifiedModel
+from vlp.train.setup import make_trainable
 
-STACKS = {"small": (384, 6, 12), "base": (768, 12, 12), "large": (1024, 24, 16)}  # of the presets' BERTs
+# These are the width, the depth and the heads of each preset's BERT.
+BERT_SIZES = {"small": (384, 6, 12), "base": (768, 12, 12), "large": (1024, 24, 16)}
 TOKENS = 16
 
 
 def network_of(preset: str) -> UnifiedModel:
+    """Return the preset's network with random weights, and with its dropout and the fast kernels."""
     config = ModelConfig(**yaml.safe_load((CONFIGS / "models" / f"{preset}.yaml").read_text()))
-    backbone, (width, depth, heads) = backbones.create(config, pretrained=False), STACKS[preset]
-    tower, stack = backbones.measure(backbone, config), StackShape(30522, 512, width, depth, heads, 4 * width)
-    return UnifiedModel(ModelSpec(config, stack, tower, tower.width), backbone).bfloat16().train()
+    backbone = create_backbone(config, pretrained=False)
+    vision = measure_backbone(backbone, config)
+    width, depth, heads = BERT_SIZES[preset]
+    bert = LanguageModelSpec(
+        vocabulary_size=30522, max_positions=512, width=width, depth=depth, heads=heads, mlp_width=4 * width
+    )
+    network = UnifiedModel(ModelSpec(config.architecture, bert, vision, vision.width), backbone)
+    make_trainable(network, config)
+    return network.bfloat16().train()
 
 
 def kept_bytes(network: UnifiedModel, pairs: int) -> int:
@@ -41,7 +52,7 @@ def kept_bytes(network: UnifiedModel, pairs: int) -> int:
 
 
 if __name__ == "__main__":
-    for preset in STACKS:
+    for preset in BERT_SIZES:
         network = network_of(preset)
         trained = sum(value.numel() for value in network.parameters() if value.requires_grad)
         frozen = sum(value.numel() for value in network.parameters()) - trained

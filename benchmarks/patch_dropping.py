@@ -1,6 +1,6 @@
 """Validation loss at equal training time, with patch dropping and pooling and with neither.
 
-The model is one that two cores can train: `base`'s tower, end to end at 128 pixels, under MiniLM.
+The model is one that two cores can train: `base`'s vision encoder, end to end at 128 pixels, under MiniLM.
 """
 
 import argparse
@@ -11,7 +11,7 @@ from vlp.cli import main
 from vlp.train.logging import read_history
 
 MODEL = ["--config=base", "--model.image_size=128", "--model.bert=sentence-transformers/all-MiniLM-L6-v2"]
-# One caption an image, as on the web.
+# Each image has one caption, as on the web.
 TRAINING = [
     "--train.batch_size=16",
     "--train.learning_rate=5e-4",
@@ -23,7 +23,7 @@ NEITHER = ["--patch_drop=0", "--model.pool=1"]
 
 
 def train(flags: list[str], steps: int) -> tuple[float, float | None]:
-    """The seconds of training and the validation loss, which is always taken on every patch."""
+    """Return the seconds of training and the validation loss, which is always taken on every patch."""
     with tempfile.TemporaryDirectory() as folder:
         main(["pretrain", *MODEL, *TRAINING, *flags, f"--train.steps={steps}", f"--output={folder}/run"])
         lines = read_history(Path(folder, "run"))

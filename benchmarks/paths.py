@@ -24,8 +24,8 @@ def sentence(length: int = 10) -> str:
 
 
 def write_inputs(folder: Path, scale: int) -> None:
-    """At scale 10, the annotations are as large as COCO's and VQA v2's."""
-    from frames import repeat_clip, write_clip  # these import torch
+    """Write the inputs. At scale 10, the annotations are as large as COCO's and VQA v2's."""
+    from frames import repeat_clip, write_clip  # These import torch.
     from photographs import jpegs
 
     (folder / "photos").mkdir(parents=True)
@@ -45,11 +45,14 @@ def write_inputs(folder: Path, scale: int) -> None:
         },
         "captioned": [{"image_id": number, "caption": sentence()} for number in images[: 500 * scale]],
         "answers": {
-            "annotations": [{"question_id": one, "image_id": one // 5, "answers": answers} for one in questions]
+            "annotations": [
+                {"question_id": number, "image_id": number // 5, "answers": answers} for number in questions
+            ]
         },
-        "answered": [{"question_id": one, "answer": "yes"} for one in questions],
+        "answered": [{"question_id": number, "answer": "yes"} for number in questions],
         "events": {
-            f"v{one}": {"duration": 60, "timestamps": spans, "sentences": [sentence() for _ in spans]} for one in videos
+            f"v{number}": {"duration": 60, "timestamps": spans, "sentences": [sentence() for _ in spans]}
+            for number in videos
         },
     }
     for name, document in documents.items():
@@ -57,7 +60,7 @@ def write_inputs(folder: Path, scale: int) -> None:
 
 
 def commands(model: Path, scale: int) -> Iterator[tuple[str, list[str]]]:
-    """Each with what it is given. Later ones use what the recipes leave."""
+    """Yield what each command is given, and its arguments. Later commands use the models of earlier ones."""
     count, scenes = 20 * scale, [f"--data.scenes={32 * scale}", "--train.epochs=1", "--decoding.max_length=12"]
     yield f"{count} photographs", ["caption", "photos", f"--model={model}"]
     yield f"{count} photographs", ["shard", "table.csv", "--output=out/shards"]
@@ -90,7 +93,7 @@ if __name__ == "__main__":
     model, folders = options.model.resolve(), {scale: options.folder.resolve() / str(scale) for scale in (1, 10)}
     for scale, folder in folders.items():
         if not folder.exists():
-            # In another process, since a child's peak memory begins as its parent's.
+            # Another process writes them, since a child's peak memory begins as its parent's.
             with ProcessPoolExecutor(1) as pool:
                 pool.submit(write_inputs, folder, scale).result()
         shutil.rmtree(folder / "out", ignore_errors=True)

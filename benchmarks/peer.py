@@ -8,10 +8,12 @@ import transformers
 from measure import DEVICE
 
 import vlp
-from vlp.models.build import adapted
+from vlp.kernels import use_fast_kernels
+from vlp.models.build import adapt_network
 from vlp.pretrained import Model
 
 START, END = 101, 102
+DROPOUT = 0.1
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -23,10 +25,13 @@ def bert_sized_tokenizer() -> transformers.BertTokenizer:
 
 
 def git_and_ours(depth: int = 6, frames: int | None = None) -> tuple[transformers.GitForCausalLM, Model]:
-    """Both have dropout of 0.1 on hidden states, and none on attention weights."""
+    """Return both models. In training they have the same dropout on hidden states, and none on attention weights."""
     torch.manual_seed(0)
     config = transformers.GitConfig(
-        num_hidden_layers=depth, num_image_with_embedding=frames, attention_probs_dropout_prob=0
+        num_hidden_layers=depth,
+        num_image_with_embedding=frames,
+        hidden_dropout_prob=DROPOUT,
+        attention_probs_dropout_prob=0,
     )
     if frames:  # When it generates, transformers 5.17 counts the frames' tokens among the text's positions.
         config.max_position_embeddings = 2048
@@ -34,17 +39,21 @@ def git_and_ours(depth: int = 6, frames: int | None = None) -> tuple[transformer
     with tempfile.TemporaryDirectory() as folder:
         git.save_pretrained(folder)
         transformers.GitProcessor(transformers.CLIPImageProcessor(), bert_sized_tokenizer()).save_pretrained(folder)
-        return git.to(DEVICE).eval(), vlp.load(folder, DEVICE)
+        model = vlp.load(folder, DEVICE)  # This applies the fast kernels.
+    model.network.set_dropout(DROPOUT)
+    return git.to(DEVICE).eval(), model
 
 
 def changed(model: Model, **settings: int) -> Model:
     """Return the same weights under other settings. A network is adapted on the CPU, so it goes there and back."""
-    network = adapted(model.network.cpu(), replace(model.network.spec.config, **settings))
+    network = adapt_network(model.network.cpu(), replace(model.network.spec.architecture, **settings))
+    network.set_dropout(DROPOUT)
+    use_fast_kernels(network)
     model.network.to(DEVICE)
     return replace(model, network=network.to(DEVICE).eval())
 
 
 def pixels(count: int, frames: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
-    """As bytes for vlp, and already as floats for the peer, whose loader would have made them so."""
+    """Return random images as bytes for vlp, and as floats for the peer, whose loader would have made them so."""
     raw = torch.randint(256, (count, frames, 224, 224, 3), dtype=torch.uint8, device=DEVICE)
     return raw, (raw.permute(0, 1, 4, 2, 3) / 64 - 2).squeeze(1).contiguous()

@@ -15,7 +15,7 @@ def jpegs(longer_side: int) -> list[bytes]:
     for picture in _pictures():
         buffer, scale = io.BytesIO(), longer_side / max(picture.size)
         size = (256, 256) if longer_side == 256 else (round(picture.width * scale), round(picture.height * scale))
-        picture.resize(size, Image.Resampling.LANCZOS).save(buffer, "JPEG", quality=95)  # as img2dataset does
+        picture.resize(size, Image.Resampling.LANCZOS).save(buffer, "JPEG", quality=95)  # img2dataset does the same.
         encoded.append(buffer.getvalue())
     return encoded
 
@@ -34,4 +34,4 @@ def _pictures() -> list[Image.Image]:
     if folder := os.environ.get("VLP_TEST_DATA"):
         return [Image.open(path).convert("RGB") for path in sorted(Path(folder, "coco", "val2017").iterdir())]
     noise = np.random.default_rng(0).integers(256, size=(50, 90, 120, 3), dtype=np.uint8)
-    return [Image.fromarray(one).resize((640, 480), Image.Resampling.BICUBIC) for one in noise]
+    return [Image.fromarray(pixels).resize((640, 480), Image.Resampling.BICUBIC) for pixels in noise]

@@ -1,6 +1,6 @@
 """The data order at a cluster's scale: starting and resuming on 10,000 shards, and what 512 ranks × 8 workers read.
 
-Also the share of a run's time that saving takes.
+It also measures the share of a run's time that saving takes.
 """
 
 import io
@@ -25,8 +25,8 @@ from vlp.data.sampler import LaneOrder, Schedule
 from vlp.data.shards.listing import list_shards
 from vlp.data.shards.source import ShardSource, kept_for
 from vlp.data.shards.tar import BLOCK
-from vlp.data.text.sequences import CaptionProcessor
 from vlp.data.text.tokenizer import Tokenizer
+from vlp.tasks.captioning.samples import CaptionProcessor
 from vlp.train.logging import read_history
 
 SHARDS, SAMPLES_EACH = 10_000, 10_000
@@ -36,7 +36,7 @@ SAMPLE_BYTES, HEADER_BYTES = 30_000, 6 * BLOCK + 3 * 32
 
 
 def write_data(folder: Path) -> None:
-    """Every shard is a link to one file, but has a count file of its own."""
+    """Write the shards. Every one is a link to the same file, but has a count file of its own."""
     Image.new("RGB", (256, 256), "teal").save(jpeg := io.BytesIO(), "JPEG")
     with webdataset.TarWriter(str(folder / "real")) as writer:
         for key in range(SAMPLES_EACH):
@@ -46,28 +46,28 @@ def write_data(folder: Path) -> None:
         (folder / f"{shard:05d}_stats.json").write_text(json.dumps({"successes": SAMPLES_EACH}))
 
 
-def first_batch(folder: str, share_of_pass: float) -> None:
-    """As one of 8 ranks, with `base`'s batch, and with nothing but the operating system's cache."""
+def first_batch(folder: str, share_of_epoch: float) -> None:
+    """Time the first batch of one of 8 ranks, with `base`'s batch size and no cache but the operating system's."""
     before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
     source = ShardSource(list_shards(f"{folder}/{{00000..{SHARDS - 1:05d}}}.tar"), 1024, seed=0)
-    writer = CaptionProcessor(Tokenizer.spelling([]), 40)
-    loader = Loader(source, ImageProcessor(224), writer, 0, 1024, Share(128, rank=3, ranks=8), augment=True)
-    first = int(share_of_pass * loader.schedule.steps_per_epoch)
+    captions = CaptionProcessor(Tokenizer.spelling([]), 40)
+    loader = Loader(source, ImageProcessor(224), captions, 1024, Share(128, rank=3, ranks=8), augment=True)
+    first = int(share_of_epoch * loader.schedule.steps_per_epoch)
     steps = loader.steps(first, first + 100)
     next(steps)
     seconds = time.perf_counter() - began
     assert sum(batch.pairs for step in steps for batch in step) == 99 * 128
     grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
-    print(f"at {share_of_pass:.1%} of the pass: first batch in {seconds:.1f} s; {grown:.0f} MB after 100", flush=True)
+    print(f"at {share_of_epoch:.1%} of the epoch: first batch in {seconds:.1f} s; {grown:.0f} MB after 100", flush=True)
 
 
 def simulate(name: str, counts: list[int], batch_size: int) -> None:
-    """The real order and schedule, with no files. A node's readers share one walk of a shard's headers, or one copy."""
+    """Run the real order with no files. A node's readers share one walk of a shard's headers, or one copy of it."""
     starts, schedule = np.cumsum([0, *counts]), Schedule(sum(counts), batch_size)
     order, dealt = LaneOrder(counts, batch_size, seed=0, epoch=0), np.zeros(sum(counts), np.uint8)
     last_read, opened = {}, 0
-    patience = kept_for(batch_size) // batch_size  # in steps
-    for step in range(schedule.steps_per_epoch):  # a rank's workers take its steps in turn
+    patience = kept_for(batch_size) // batch_size  # This is in steps.
+    for step in range(schedule.steps_per_epoch):  # A rank's workers take its steps in turn.
         for rank in range(RANKS):
             for shard, number in map(order.locate, schedule.micro_batch(step, rank, RANKS)[1]):
                 dealt[starts[shard] + number] += 1
@@ -83,7 +83,7 @@ def simulate(name: str, counts: list[int], batch_size: int) -> None:
 
 
 def saving() -> None:
-    """A few minutes of pretraining at the default interval, with a stack of `small`'s size."""
+    """Pretrain `small`'s language model for a few minutes, saving at the default interval."""
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--model.bert=sentence-transformers/all-MiniLM-L6-v2", "--train.batch_size=8", "--train.steps=600"]
         main(["pretrain", *flags, "--train.precision=auto", "--data.val_samples=8", f"--output={folder}/run"])

@@ -79,7 +79,7 @@ def reward(captions: dict[int, list[str]], images: int) -> None:
 
 
 def varied(references: list[str], rng: random.Random) -> str:
-    """Like a model's caption: one of the references, with some words changed for other likely ones."""
+    """Return something like a model's caption: one of the references, with some words changed for other likely ones."""
     likely, words = " ".join(references).lower().split(), rng.choice(references).lower().split()
     return " ".join(rng.choice(likely) if rng.random() < 0.3 else word for word in words)
 

@@ -38,6 +38,10 @@ def saved(samples: Iterable[Sample], folder: Path) -> list[Sample]:
     return kept
 
 
+def texts_of(sample: Sample) -> list[str]:
+    return [caption.text for caption in sample.texts]
+
+
 def shapes_in(sample: Sample) -> set[str]:
     return {thing.shape for thing in scene_of(sample.key).things}
 
@@ -49,13 +53,15 @@ def trained(output: Path, *flags: object) -> Path:
 
 def novel_shapes(folder: Path) -> dict[str, dict[str, float]]:
     """No captioned scene has a cross. Other scenes give labels, and yet others give text."""
-    train = saved((one for one in Shapes("train", 24_000) if "cross" not in shapes_in(one)), folder)
+    train = saved((sample for sample in Shapes("train", 24_000) if "cross" not in shapes_in(sample)), folder)
     val, labelled = saved(Shapes("val", 200), folder), saved(Shapes("train-labelled", 4000), folder)
-    rows = [(one.media, text, one.key.partition("-")[0]) for one in train + val for text in one.texts]
+    rows = [(sample.media, text, sample.key.partition("-")[0]) for sample in train + val for text in texts_of(sample)]
     captions = write_table(folder / "captions.csv", "file caption split", rows)
-    rows = [(one.media, shape) for one in labelled for shape in sorted(shapes_in(one))]
+    rows = [(sample.media, shape) for sample in labelled for shape in sorted(shapes_in(sample))]
     labels = write_table(folder / "labels.csv", "file label", rows)
-    (folder / "text.txt").write_text("\n".join(text for one in Shapes("train-text", 4000) for text in one.texts))
+    (folder / "text.txt").write_text(
+        "\n".join(text for sample in Shapes("train-text", 4000) for text in texts_of(sample))
+    )
     test, results = list(Shapes(OPTIONS.split, 1000)), {}
     for name, more in {
         "captions": [],
@@ -63,10 +69,11 @@ def novel_shapes(folder: Path) -> dict[str, dict[str, float]]:
     }.items():
         model = vlp.load(trained(folder / name, f"--data.annotations={captions}", *FROM_SCRATCH, *more))
         said = {
-            one.key: caption.text for one, caption in zip(test, model.caption(one.media for one in test), strict=True)
+            sample.key: caption.text
+            for sample, caption in zip(test, model.caption(sample.media for sample in test), strict=True)
         }
-        references = {one.key: one.texts for one in test}
-        others = {one.key: said[one.key] for one in test if "cross" not in shapes_in(one)}
+        references = {sample.key: texts_of(sample) for sample in test}
+        others = {sample.key: said[sample.key] for sample in test if "cross" not in shapes_in(sample)}
         cider = score_captions(others, references).overall["CIDEr"]
         results[name] = word_f1(said, references, ["cross"]) | {"CIDEr of other scenes": cider}
     return results
@@ -75,19 +82,21 @@ def novel_shapes(folder: Path) -> dict[str, dict[str, float]]:
 def styled_shapes(folder: Path) -> dict[str, dict[str, float]]:
     """One scene in twenty has a styled caption beside its three plain ones."""
     train, random = saved(Shapes("train", 6000), folder), Random(0)
-    rows = [(one.media, text, "") for one in train for text in one.texts]
-    for one in train[::20]:
+    rows = [(sample.media, text, "") for sample in train for text in texts_of(sample)]
+    for sample in train[::20]:
         style = random.choice(list(STYLES))
-        rows.append((one.media, f" {one.texts[0]}".replace(" a ", f" a {random.choice(STYLES[style])} ", 1), style))
+        rows.append(
+            (sample.media, f" {sample.texts[0].text}".replace(" a ", f" a {random.choice(STYLES[style])} ", 1), style)
+        )
     captions = write_table(folder / "captions.csv", "file caption style", rows)
     model = vlp.load(trained(folder / "run", f"--data.annotations={captions}", f"--init={OPTIONS.init}"))
     test, results = list(Shapes(OPTIONS.split, 500)), {}
     for style in (*STYLES, "plain"):
-        said = [caption.text for caption in model.caption((one.media for one in test), style=style)]
+        said = [caption.text for caption in model.caption((sample.media for sample in test), style=style)]
         shown = [
             [name for name, words in STYLES.items() if set(words) & set(text.split())] or ["plain"] for text in said
         ]
-        right = share_of_things_right(zip((one.key for one in test), said, strict=True))
+        right = share_of_things_right(zip((sample.key for sample in test), said, strict=True))
         results[style] = {"followed": 100 * shown.count([style]) / len(test), "things right": 100 * right}
     return results
 
@@ -96,11 +105,13 @@ def novel_flickr(folder: Path) -> dict[str, dict[str, float]]:
     """A training image whose captions name one of four nouns keeps only that as a label; its captions are the text."""
     folder.mkdir(parents=True, exist_ok=True)
     images, named_in = read_captions(OPTIONS.flickr8k / "Flickr8k.token.txt"), mentions(NOUNS)
-    held = {one: nouns for one in images if one.split == "train" and (nouns := named_in(" ".join(one.captions)))}
-    rows = [(one.file, text, one.split) for one in images if one not in held for text in one.captions]
+    held = {image: nouns for image in images if image.split == "train" and (nouns := named_in(" ".join(image.texts)))}
+    rows = [(image.file, text, image.split) for image in images if image not in held for text in image.texts]
     captions = write_table(folder / "captions.csv", "file caption split", rows)
-    labels = write_table(folder / "labels.csv", "file label", [(one.file, "|".join(sorted(held[one]))) for one in held])
-    (folder / "text.txt").write_text("\n".join(text for one in held for text in one.captions))
+    labels = write_table(
+        folder / "labels.csv", "file label", [(image.file, "|".join(sorted(held[image]))) for image in held]
+    )
+    (folder / "text.txt").write_text("\n".join(text for image in held for text in image.texts))
     data = [f"--data.annotations={captions}", f"--data.labels={labels}", f"--data.text={folder / 'text.txt'}"]
     trained(folder / "run", "--config=small", "--train.epochs=2", *data, f"--data.images={OPTIONS.flickr8k / 'images'}")
     return json.loads((folder / "run" / "scores.json").read_text())
@@ -117,17 +128,17 @@ def retrieval(folder: Path) -> dict[str, dict[str, float]]:
 
 
 def diversity(folder: Path) -> dict[str, dict[str, float]]:
-    """Five captions each of 100 validation images, beside five beams and what people wrote."""
-    images = [one for one in read_captions(OPTIONS.flickr8k / "Flickr8k.token.txt") if one.split == "val"][:100]
-    model, files = vlp.load(OPTIONS.init), [OPTIONS.flickr8k / "images" / one.file for one in images]
+    """Score five captions of each of 100 validation images, beside five beams and what people wrote."""
+    images = [image for image in read_captions(OPTIONS.flickr8k / "Flickr8k.token.txt") if image.split == "val"][:100]
+    model, files = vlp.load(OPTIONS.init), [OPTIONS.flickr8k / "images" / image.file for image in images]
     beams = (
-        model.search(model.see(model.image_processor(file)), replace(model.decoding, beam_size=5))[0][0]
+        model.generate(model.see(model.image_processor(file)), replace(model.decoding, beam_size=5))[0][0]
         for file in files
     )
     sets = {
-        "--count 5": [[one.text for one in captions] for captions in model.captions(files, 5)],
-        "five beams": [[model.tokenizer.decode(one.tokens) for one in found] for found in beams],
-        "people": [list(one.captions) for one in images],
+        "--count 5": [[caption.text for caption in captions] for captions in model.captions(files, 5)],
+        "five beams": [[model.tokenizer.decode(beam.tokens) for beam in found] for found in beams],
+        "people": [list(image.texts) for image in images],
     }
     return {name: score_diversity(captions) for name, captions in sets.items()}
 

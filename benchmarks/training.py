@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from vlp.data.batch import Batch, pack
 from vlp.data.media.tensors import Pixels
 from vlp.data.text.sequences import causal_sequence
-from vlp.models.flops import training_flops
+from vlp.kernels import compile_blocks
 from vlp.objectives.language_modelling import LanguageModelling
 from vlp.pretrained import Model
 
@@ -20,7 +20,7 @@ Captions = list[list[list[int]]]
 
 
 def captions(images: int, each: int, spread: float) -> Captions:
-    """Twelve tokens and the end token in the median; web captions spread more than written ones."""
+    """Return random captions with a median of twelve tokens. Captions from the web have the largest `spread`."""
     random = np.random.default_rng(0)
     lengths = random.lognormal(np.log(12), spread, (images, each)).clip(3, 39).astype(int)
     return [[[*random.integers(1000, 30000, length).tolist(), END] for length in row] for row in lengths]
@@ -40,7 +40,7 @@ def step(module: nn.Module, loss: Callable[[], Tensor], precision: str) -> Job:
 
 
 def peer_step(git: nn.Module, images: Tensor, texts: Captions, precision: str) -> Job:
-    """It takes pairs, so an image comes once for each of its captions. Text is padded only to the longest."""
+    """Return GIT's step. It reads an image once for each of its captions, which are padded only to the longest."""
     tokens = pad_sequence([torch.tensor([START, *text]) for row in texts for text in row], batch_first=True).to(DEVICE)
     inputs = {"attention_mask": (tokens > 0).long(), "labels": tokens.masked_fill(tokens == 0, -100)}
     images = images.repeat_interleave(len(texts[0]), dim=0)
@@ -50,16 +50,15 @@ def peer_step(git: nn.Module, images: Tensor, texts: Captions, precision: str) -
 
 
 def our_step(model: Model, inputs: Pixels, texts: Captions, precision: str) -> tuple[Job, float]:
-    """Also gives the step's arithmetic."""
+    """Return our step, and its useful arithmetic."""
     count, tokens = len(texts), sum(len(text) for row in texts for text in row)
     text = pack([[causal_sequence(START, text) for text in row] for row in texts])
-    batch = Batch(inputs, text, [0] * count, [], [], range(count), [], count * len(texts[0]), tokens, tokens, 0).to(
-        DEVICE
-    )
+    pairs = count * len(texts[0])
+    batch = Batch(inputs, text, [0] * count, [], [], range(count), [], pairs, tokens, targets=tokens).to(DEVICE)
     if ON_GPU:
-        model.network.compile_blocks()
+        compile_blocks(model.network)
     objective = LanguageModelling(model.network)
-    return step(objective, lambda: objective(batch)["loss"] / tokens, precision), training_flops(model.network, batch)
+    return step(objective, lambda: objective(batch)["loss"] / tokens, precision), objective.flops(batch)
 
 
 def pretraining(precision: str, rounds: int) -> None:
