@@ -1,3 +1,5 @@
+"""A GIT checkpoint loads, and computes what transformers' GIT does."""
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -10,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import vlp
 from vlp.data.media.tensors import Pixels
 from vlp.errors import UserError
+from vlp.models.convert.git import NAMES
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{number}" for number in range(95))]
 
@@ -42,15 +45,15 @@ def saved_git(folder, frames=None):
 def photographs(count):
     noise = np.random.default_rng(0).integers(256, size=(count, 6, 6, 3), dtype=np.uint8)
     return [
-        Image.fromarray(one).resize((70 + 13 * number, 95), Image.Resampling.BICUBIC)
-        for number, one in enumerate(noise)
+        Image.fromarray(pixels).resize((70 + 13 * number, 95), Image.Resampling.BICUBIC)
+        for number, pixels in enumerate(noise)
     ]
 
 
 def our_logits(model, inputs, tokens):
     network = model.network
-    hidden = network.read(network.see(inputs), captions_as_text([[[*tokens[1:], 0]]], start=tokens[0]))
-    return network.head.logits(hidden, network.stack.words.weight)[: len(tokens)]
+    text = captions_as_text([[[*tokens[1:], 0]]], start=tokens[0])
+    return network.lm_head(network.hidden_states(network.projector(network.see(inputs)), text))[: len(tokens)]
 
 
 def rewrite(folder, change):
@@ -87,10 +90,24 @@ def test_a_video_checkpoint_gives_gits_logits(tmp_path, spelling):
     torch.testing.assert_close(our_logits(model, clip, tokens), expected[0, -3:], atol=1e-4, rtol=1e-4)
 
 
+def test_the_names_map_in_both_directions(tmp_path):
+    git, _ = saved_git(tmp_path)
+    published = dict(git.state_dict())
+    ours, stored = NAMES.to_ours(published), vlp.load(tmp_path, "cpu").network.stored_weights()
+    assert all(torch.equal(value.flatten(), stored[name].flatten()) for name, value in ours.items())
+    assert stored.keys() - ours.keys() == {
+        "language_model.segment_embedding.weight",
+        "projector.centre",
+        "projector.summary.weight",
+        "projector.boxes.weight",
+    }
+    torch.testing.assert_close(NAMES.to_theirs(ours), published, atol=0, rtol=0)
+
+
 def test_a_weight_left_unused_is_refused(tmp_path):
     saved_git(tmp_path)
     rewrite(tmp_path, lambda weights: weights | {"git.adapter.weight": torch.zeros(1)})
-    with pytest.raises(UserError, match=r"does not use: adapter\.weight"):
+    with pytest.raises(UserError, match=r"does not use: git\.adapter\.weight"):
         vlp.load(tmp_path)
 
 

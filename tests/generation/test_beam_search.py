@@ -1,3 +1,5 @@
+"""Generation on a toy language, where every sequence's probability can be worked out."""
+
 import itertools
 import math
 from collections import Counter
@@ -6,21 +8,27 @@ import pytest
 import torch
 
 from vlp.data.media.tensors import VisualFeatures, whole_boxes
-from vlp.generation import Decoding, Vocabulary, search
-from vlp.models.captioner import Captioner
+from vlp.generation import Decoding, Vocabulary, generate
+from vlp.generation.sampling import top_k
 
 START, END, WORDS = 0, 1, (2, 3, 4)
 VOCABULARY = Vocabulary(START, END, unwritable=[START, 5])
 
 
 def next_log_probs(image, past):
-    """A language of six tokens in which the next depends, at random, on the image and on everything before it."""
+    """Return the log-probabilities of six tokens, which depend at random on the image and on all of the past."""
     return torch.randn(6, generator=torch.Generator().manual_seed(hash((image, *past)) % 2**31)).mul(1.5).log_softmax(0)
 
 
+def logits(rows):
+    return torch.stack([torch.stack([next_log_probs(image, past) for past in pasts]) for image, pasts in rows])
+
+
 class Pasts:
-    def __init__(self, images, beams):
-        self.rows = [(image, [()] * beams) for image in images]
+    """Holds, for each image, its number and the tokens that each of its beams has read."""
+
+    def __init__(self, rows):
+        self.rows = rows
 
     def reorder(self, parents):
         self.rows = [
@@ -31,25 +39,24 @@ class Pasts:
         self.rows = [self.rows[row] for row in images.tolist()]
 
 
-class Toy(Captioner):
-    see = forward = None
+class Toy:
+    def prefill(self, visual, prompts, beams=1):
+        most = max(map(len, prompts))
+        filled = [[tuple(prompt) for prompt in row] + [(START,)] * (most - len(row)) for row in prompts]
+        rows = list(zip(visual.features.flatten().tolist(), filled, strict=True))
+        return Pasts([(image, [past for past in pasts for _ in range(beams)]) for image, pasts in rows]), logits(rows)
 
-    def start(self, visual, beams):
-        return Pasts(visual.features.flatten().tolist(), beams)
-
-    def step(self, state, tokens):
+    def decode_step(self, state, tokens):
         state.rows = [
             (image, [(*past, token) for past, token in zip(pasts, row, strict=True)])
             for (image, pasts), row in zip(state.rows, tokens.tolist(), strict=True)
         ]
-        return torch.stack(
-            [torch.stack([next_log_probs(image, past) for past in pasts]) for image, pasts in state.rows]
-        )
+        return logits(state.rows)
 
 
 def run(images, prompts=None, seeds=None, **decoding):
     visual = VisualFeatures(torch.tensor(list(images)).view(-1, 1, 1), whole_boxes(len(images), 1))
-    return search(Toy(), visual, VOCABULARY, Decoding(**{"max_length": 4} | decoding), prompts, seeds)
+    return generate(Toy(), visual, VOCABULARY, Decoding(**{"max_length": 4} | decoding), prompts, seeds)
 
 
 def log_prob(image, tokens, prompt=()):
@@ -65,7 +72,7 @@ def repeats(tokens, size):
 
 @pytest.mark.parametrize(("penalty", "least", "no_repeat"), [(0, 0, 0), (1, 1, 0), (0.6, 3, 0), (2, 1, 2), (1, 1, 1)])
 def test_beam_search_equals_exhaustive_search(penalty, least, no_repeat):
-    sentences = [
+    sequences = [
         words + (END,) * (length < 4)
         for length in range(least, 5)
         for words in itertools.product(WORDS, repeat=length)
@@ -73,8 +80,8 @@ def test_beam_search_equals_exhaustive_search(penalty, least, no_repeat):
     ]
     found = run(range(3), beam_size=121, length_penalty=penalty, min_length=least, no_repeat_ngram=no_repeat)
     for image, (hypotheses,) in enumerate(found):
-        expected = sorted(sentences, key=lambda tokens: -log_prob(image, tokens) / len(tokens) ** penalty)
-        assert [(*one.tokens, *[END] * one.ended) for one in hypotheses[:5]] == expected[:5]
+        expected = sorted(sequences, key=lambda tokens: -log_prob(image, tokens) / len(tokens) ** penalty)
+        assert [(*beam.tokens, *[END] * beam.ended) for beam in hypotheses[:5]] == expected[:5]
         assert hypotheses[0].confidence == pytest.approx(
             math.exp(log_prob(image, expected[0]) / len(expected[0])), rel=1e-4
         )
@@ -115,3 +122,10 @@ def test_samples_follow_their_distribution(decoding):
         (probs / probs.sum()).tolist(), abs=0.035
     )
     assert set(drawn) == set((2 + words[probs > 0]).tolist())
+
+
+@pytest.mark.parametrize("vocabulary_size", [100, 3000, 30522])
+def test_top_k_by_blocks_equals_torchs(vocabulary_size):
+    log_probs = torch.randn(4, 3, vocabulary_size, generator=torch.Generator().manual_seed(vocabulary_size))
+    log_probs[0, :, -1], log_probs[1, :, 64:70] = 9, torch.arange(5.0, 11)
+    assert all(map(torch.equal, top_k(log_probs, 6), log_probs.topk(6)))

@@ -11,12 +11,12 @@ import vlp
 from vlp.data.media.tensors import VisualFeatures, even_times, whole_boxes
 from vlp.data.shapes.samples import Shapes
 from vlp.errors import UserError
-from vlp.generation import Decoding, search
+from vlp.generation import Decoding, generate
 from vlp.metrics.comparison import paired_test
 from vlp.models.classic import decoder_named, hard_attention
+from vlp.tasks.captioning.head import TopicHead
 
 TEXT = captions_as_text([[[5, 6, 7, 1]]])
-WORD = torch.tensor([[5]])
 
 
 def losses(network, visual):
@@ -24,10 +24,9 @@ def losses(network, visual):
 
 
 def carries(name):
-    """For each part of the carry after one word, whether it depends on the image; and whether the output does."""
+    """Return whether each tensor of the carry depends on the image after one token, and return the memory."""
     network = new_baseline(name).network
-    states = [network.start(random_visual(1, 6, seed), 1) for seed in (0, 1)]
-    outputs = [network.step(state, WORD) for state in states]
+    states, outputs = zip(*(network.prefill(random_visual(1, 6, seed), [[[5]]]) for seed in (0, 1)), strict=True)
     assert not torch.allclose(*outputs)
     return [not torch.equal(*pair) for pair in zip(*(state.carry for state in states), strict=True)], states[0].memory
 
@@ -39,27 +38,35 @@ def test_where_the_image_joins():
     assert carries("mean_pool")[0] == [True] * 4
 
 
-def test_the_doubly_stochastic_penalty_is_on_each_parts_total_attention():
+def test_the_doubly_stochastic_penalty_is_on_each_visual_tokens_total_attention():
     network, visual = new_baseline("soft_attention").network.train(), random_visual(1, 6)
-    network.attention.score.weight.data.zero_()  # four words each give a part a sixth
+    network.attention.score.weight.data.zero_()  # Each of four steps then gives each visual token a sixth.
     assert (network.loss(visual, TEXT) - losses(network, visual).sum()).item() == pytest.approx(
         6 * (1 - 4 / 6) ** 2, abs=1e-4
     )
 
 
-def test_hard_attention_looks_at_one_part_and_reinforces_the_better_one():
-    network, scores, parts = new_baseline("hard_attention").network, torch.tensor([[[0.0, 1.0]]]), torch.eye(2)[None]
+def test_hard_attention_attends_to_one_visual_token_and_reinforces_the_better_one():
+    network, scores, visual_tokens = (
+        new_baseline("hard_attention").network,
+        torch.tensor([[[0.0, 1.0]]]),
+        torch.eye(2)[None],
+    )
     state = torch.zeros(1, 1, 32)
-    assert network.context(scores, parts, state)[0].tolist() == [[[0, 1]]]
-    assert {network.train().context(scores, parts, state)[0][0, 0, 0].round(decimals=2).item() for _ in range(60)} == {
+    assert network.context(scores, visual_tokens, state)[0].tolist() == [[[0, 1]]]
+    assert {
+        network.train().context(scores, visual_tokens, state)[0][0, 0, 0].round(decimals=2).item() for _ in range(60)
+    } == {
         0,
         1,
         torch.tensor(0.27).item(),
     }
     text = captions_as_text([[[5] * 200]])
     scores = torch.zeros(len(text.tokens), 1, 2, requires_grad=True)
-    context, notes = network.context(scores, parts.expand(len(scores), 2, 2), state.expand(len(scores), 1, 32))
-    network.penalty(notes[:, 0], context[:, 0, 1].detach(), None, text).backward()  # the second part costs 1
+    context, auxiliary = network.context(
+        scores, visual_tokens.expand(len(scores), 2, 2), state.expand(len(scores), 1, 32)
+    )
+    network.penalty(auxiliary[:, 0], context[:, 0, 1].detach(), None, text).backward()  # The second token costs 1.
     first, second = scores.grad.sum(dim=(0, 1))
     assert first < -hard_attention.REWARD_WEIGHT * 10 < 0 < second
 
@@ -75,43 +82,54 @@ def test_semantic_attention_learns_an_images_attribute_words_and_reads_them():
         optimizer.zero_grad()
         network.loss(visual, text).backward()
         optimizer.step()
-    first, second = network.attributes(network.look(visual)).tolist()
+    first, second = network.attributes(network.encode(visual)).tolist()
     assert {5, 6} <= set(first)
     assert {7, 8} <= set(second)
     assert not torch.allclose(network(visual, text), before)
 
 
-def blind_to_parts(network):
-    """Whether the parts matter, when the pooled image stays the same."""
-    seen = network.look(random_visual(1, 6))
-    return torch.allclose(
-        *(network.read(one, TEXT)[0] for one in (seen, seen._replace(parts=seen.parts * 2))), atol=1e-5
-    )
+def test_semantic_attention_gets_its_prior_by_calling_the_lm_head():
+    network = new_baseline("semantic_attention").network
+    encoded = network.encode(random_visual(1, 6))
+    best = network.attributes(encoded)[0, 0]
+
+    def raise_the_prior_of_the_best(head, inputs, logits):
+        return logits.index_fill(0, best, 20) if logits.ndim == 1 else logits
+
+    network.lm_head.register_forward_hook(raise_the_prior_of_the_best)
+    assert best not in network.attributes(encoded)
+
+
+def ignores_visual_tokens(network):
+    """Say whether the visual tokens make no difference while the pooled image stays the same."""
+    encoded = network.encode(random_visual(1, 6))
+    doubled = encoded._replace(visual_tokens=encoded.visual_tokens * 2)
+    return torch.allclose(network.hidden_states(encoded, TEXT)[0], network.hidden_states(doubled, TEXT)[0], atol=1e-5)
 
 
 @torch.no_grad()
 def test_the_sentinel_can_take_all_the_attention():
     network = new_baseline("adaptive_attention").network
-    assert not blind_to_parts(network)
+    assert not ignores_visual_tokens(network)
     network.attention.score.weight.fill_(5)
     network.sentinel_key.bias.fill_(50)
-    assert blind_to_parts(network)
+    assert ignores_visual_tokens(network)
 
 
 def test_up_down_writes_with_a_second_lstm_that_the_first_hears():
     network = new_baseline("up_down").network
-    memory, carry = network.begin(network.look(random_visual(1, 6)))
-    word, other = torch.ones(1, 1, 32), tuple(one * 2 for one in memory[:2]) + memory[2:]
-    (_, usual, _), (_, changed, _) = (network.advance(word, one, carry) for one in (memory, other))
+    memory, carry = network.begin(network.encode(random_visual(1, 6)))
+    token, other = torch.ones(1, 1, 32), tuple(tensor * 2 for tensor in memory[:2]) + memory[2:]
+    (_, usual, _), (_, changed, _) = (network.advance(token, given, carry) for given in (memory, other))
     assert [torch.equal(*pair) for pair in zip(usual, changed, strict=True)] == [True, True, False, False]
-    assert not torch.equal(*(network.advance(word, memory, one).carry[0] for one in (usual, changed)))
+    assert not torch.equal(*(network.advance(token, memory, given).carry[0] for given in (usual, changed)))
 
 
 @torch.no_grad()
 @pytest.mark.parametrize(("name", "gate"), [("aoa", "information_and_gate"), ("x_linear", "channels")])
 def test_a_gate_can_shut_out_what_was_attended_to(name, gate):
-    block, query, parts = new_baseline(name).network.attention, torch.randn(1, 2, 32), torch.randn(1, 6, 32)
-    asked = (query, *block.project(parts), torch.ones(1, 6, dtype=torch.bool))
+    block, query, visual_tokens = new_baseline(name).network.attention, torch.randn(1, 2, 32), torch.randn(1, 6, 32)
+    asked = (query, *block.project(visual_tokens), torch.ones(1, 6, dtype=torch.bool))
     assert block(*asked).abs().max() > 0.05
     getattr(block, gate).bias[-32:] = -50
     assert block(*asked).abs().max() < 1e-6
@@ -133,21 +151,23 @@ def test_meshed_memory_reads_its_slots_and_every_encoder_layer():
         [torch.randn(1, 6, 32, requires_grad=True) for _ in range(2)],
     )
     layer = network.layers[0]
-    layer.look(torch.randn(1, 1, 32), layer.remember(levels), torch.ones(1, 6, dtype=torch.bool)).sum().backward()
+    layer.cross_attend(
+        torch.randn(1, 1, 32), layer.project_memory(levels), torch.ones(1, 6, dtype=torch.bool)
+    ).sum().backward()
     losses(network, random_visual(1, 6)).sum().backward()
-    assert all(one.grad.abs().sum() > 0 for one in (*levels, *(layer.slots for layer in network.encoder)))
+    assert all(tensor.grad.abs().sum() > 0 for tensor in (*levels, *(layer.slots for layer in network.encoder)))
 
 
 @pytest.mark.parametrize(
     ("name", "tells"), [("s2vt", True), ("hrne", True), ("mean_pool", False), ("temporal_attention", False)]
 )
 def test_telling_left_from_right(name, tells):
-    """The same frames, played forwards and backwards."""
+    """The two clips have the same frames, played forwards and backwards."""
     frames = torch.eye(12)[:6]
     visual = VisualFeatures(torch.stack([frames, frames.flip(0)]), whole_boxes(2, 6), torch.tensor([even_times(6)] * 2))
     model = new_baseline(name)
     network, words = model.network, [model.tokenizer.encode(word) for word in ("left", "right")]
-    text, optimizer = captions_as_text([[one] for one in words]), torch.optim.Adam(network.parameters(), 5e-3)
+    text, optimizer = captions_as_text([[word] for word in words]), torch.optim.Adam(network.parameters(), 5e-3)
     for _ in range(40):
         optimizer.zero_grad()
         (loss := network(visual, text).sum()).backward()
@@ -157,23 +177,26 @@ def test_telling_left_from_right(name, tells):
 
 def test_hrne_attends_to_chunks_and_temporal_attention_to_frames():
     assert [
-        new_baseline(name).network.look(random_visual(1, 8)).parts.shape[1] for name in ("temporal_attention", "hrne")
+        new_baseline(name).network.encode(random_visual(1, 8)).visual_tokens.shape[1]
+        for name in ("temporal_attention", "hrne")
     ] == [4, 2]
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_no_image_is_projected_again_for_a_beam_or_a_word(name):
+def test_no_image_is_projected_again_for_a_beam_or_a_token(name):
     model, rows = new_baseline(name), []
     for layer in (
-        one for key, one in model.network.named_modules() if "keys" in key or "for_parts" in key or "projector" in key
+        module
+        for key, module in model.network.named_modules()
+        if "keys" in key or "for_parts" in key or "projector" in key
     ):
         layer.register_forward_hook(lambda _, inputs, __: rows.append(getattr(inputs[0], "shape", (0, 0))[1]))
     counts = []
     for beams, length in ((1, 2), (5, 6)):
         rows.clear()
-        search(model.network, random_visual(1, 14), model.vocabulary, Decoding(beams, length, length))
-        counts.append([count for count in rows if count != beams])  # the others are the words' own keys
-    assert [one for one in counts[0] if one > 1] == [one for one in counts[1] if one > 1]
+        generate(model.network, random_visual(1, 14), model.vocabulary, Decoding(beams, length, length))
+        counts.append([count for count in rows if count != beams])  # The others are the text's keys.
+    assert [count for count in counts[0] if count > 1] == [count for count in counts[1] if count > 1]
 
 
 def test_a_stored_model_can_name_nothing_but_a_baseline():
@@ -197,8 +220,8 @@ def test_a_baseline_resumes_learns_from_its_score_explains_and_compares(vlp_comm
     )
 
     compared = json.loads(vlp_command("compare", first, scst, first, "--json", "--output", tmp_path / "page.html").out)
-    one, other, same = compared["runs"]
-    assert other["difference"] == pytest.approx(other["scores"]["CIDEr"] - one["scores"]["CIDEr"], abs=1e-3)
+    baseline, other, same = compared["runs"]
+    assert other["difference"] == pytest.approx(other["scores"]["CIDEr"] - baseline["scores"]["CIDEr"], abs=1e-3)
     assert (same["difference"], same["p"]) == (0, 1)
     vlp_command("compare", first, again, "--output", tmp_path / "page.html")
     page.goto((tmp_path / "page.html").as_uri())
@@ -244,8 +267,8 @@ def test_flow_features_and_the_interpretive_loss(vlp_command, tmp_path):
     assert vlp.load(tmp_path / "s2vt").caption(tmp_path / "a.npz")[0].text == "blue square"
     vlp_command(*flags, "--output", tmp_path / "unified")
     for run in ("s2vt", "unified"):
-        assert {frozenset(words[:2]) for words in vlp.load(tmp_path / run).topics} == {
-            frozenset(one.split()) for one in ("red circle", "blue square")
+        assert {frozenset(words[:2]) for words in TopicHead.of(vlp.load(tmp_path / run).network).topics} == {
+            frozenset(caption.split()) for caption in ("red circle", "blue square")
         }
         assert history(tmp_path / run, "interpretive")[-1] < 0.1
         assert "Clips that it is predicted for" in (tmp_path / run / "report.html").read_text()
