@@ -1,35 +1,48 @@
-"""The `vlp` command. Each subcommand is a module with `main(arguments)`, imported only when it is asked for."""
+"""The `vlp` command.
+
+`COMMANDS` names the function behind each subcommand, whose module is imported only when it is asked for. A command
+parses its flags, calls the rest of the package, and prints. Plain commands share `parser.py`, and those that load a
+model share `models.py` too. The commands in `training.py` get their flags from config dataclasses, through
+`settings.py`, which also lays them over the presets.
+"""
 
 import logging
 import os
 import sys
 import traceback
 from collections.abc import Sequence
-from importlib import import_module
+from pkgutil import resolve_name
+from typing import NamedTuple
 
 from vlp.data.shards.redact import redacted_arguments, without_credentials
 from vlp.errors import UserError
 from vlp.version import __version__
 
+
+class Command(NamedTuple):
+    function: str  # This is `module:function` within this package. The function takes the command's arguments.
+    summary: str
+
+
 COMMANDS = {
-    "shard": "write captioned images as WebDataset shards",
-    "download": "fetch the images of a Conceptual Captions file into shards",
-    "check": "read shards, and report what they hold and every fault",
-    "fetch": "download a preset's pretrained weights, for nodes with no network",
-    "pretrain": "pretrain the model on shards",
-    "finetune": "adapt a model to a task",
-    "evaluate": "score a saved model on a data set",
-    "caption": "describe images and clips",
-    "answer": "answer questions about images",
-    "events": "say what happens when in long videos",
-    "ground": "find a box for each phrase of a sentence",
-    "regions": "list an image's regions, or name a box",
-    "explain": "show where a model finds each word",
-    "search": "find images and clips in a folder by a sentence",
-    "serve": "try a model in the browser, or through JSON",
-    "score": "score any system's results file",
-    "compare": "set runs side by side, with a paired test",
-    "job": "within a Slurm batch script, run a recipe on all of the job's nodes",
+    "shard": Command("shard:main", "write captioned images as WebDataset shards"),
+    "download": Command("download:main", "fetch the images of a Conceptual Captions file into shards"),
+    "check": Command("check:main", "read shards, and report what they hold and every fault"),
+    "fetch": Command("training:fetch", "download a preset's pretrained weights, for nodes with no network"),
+    "pretrain": Command("training:pretrain", "pretrain the model on shards"),
+    "finetune": Command("training:finetune", "adapt a model to a task"),
+    "evaluate": Command("evaluate:main", "score a saved model on a data set"),
+    "caption": Command("caption:main", "describe images and clips"),
+    "answer": Command("answer:main", "answer questions about images"),
+    "events": Command("events:main", "say what happens when in long videos"),
+    "ground": Command("locate:ground", "find a box for each phrase of a sentence"),
+    "regions": Command("locate:regions", "list an image's regions, or name a box"),
+    "explain": Command("locate:explain", "show where a model finds each word"),
+    "search": Command("locate:search", "find images and clips in a folder by a sentence"),
+    "serve": Command("serve:main", "try a model in the browser, or through JSON"),
+    "score": Command("score:main", "score any system's results file"),
+    "compare": Command("compare:main", "set runs side by side, with a paired test"),
+    "job": Command("training:job", "within a Slurm batch script, run a recipe on all of the job's nodes"),
 }
 
 
@@ -40,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     _hide_credentials(arguments)
     try:
         _dispatch(arguments)
-    except BrokenPipeError:  # as in `vlp caption ... | head`
+    except BrokenPipeError:  # The reader has gone, as in `vlp caption ... | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (UserError, OSError) as error:
@@ -50,16 +63,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _dispatch(arguments: list[str]) -> None:
-    # Launchers put this before a script's own arguments. The environment says the same.
+    # Launchers put the local rank before a script's own arguments. It is read from the environment instead.
     arguments = [word for word in arguments if not word.startswith(("--local_rank=", "--local-rank="))]
     name = arguments[0] if arguments else "--help"
     if name in ("-h", "--help"):
-        listing = "\n".join(f"  {command:<10}{summary}" for command, summary in COMMANDS.items())
+        listing = "\n".join(f"  {word:<10}{command.summary}" for word, command in COMMANDS.items())
         print(f"usage: vlp COMMAND [--help] ...\n\n{listing}")
     elif name == "--version":
         print(__version__)
     elif name in COMMANDS:
-        import_module(f"vlp.cli.{name}").main(arguments[1:])
+        resolve_name(f"vlp.cli.{COMMANDS[name].function}")(arguments[1:])
     else:
         raise UserError(f"there is no command {name!r}; choose one of {', '.join(COMMANDS)}")
 
@@ -79,9 +92,14 @@ class _RedactingFormatter(logging.Formatter):
         return without_credentials(super().format(record))
 
 
-def _log_to_stderr() -> None:
+def log_handler() -> logging.Handler:
+    """Return a handler that writes plain lines to standard error, without any credentials."""
     handler = logging.StreamHandler()
     handler.setFormatter(_RedactingFormatter())
+    return handler
+
+
+def _log_to_stderr() -> None:
     log = logging.getLogger("vlp")
-    log.handlers = [handler]
+    log.handlers = [log_handler()]
     log.setLevel(logging.INFO)

@@ -1,52 +1,56 @@
-"""`vlp evaluate`, which `pretrain/zero_shot.py` also runs."""
+"""`vlp evaluate` scores a saved model on a data set. `pretrain/zero_shot.py` runs it too."""
 
 import json
 from dataclasses import fields, replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any, get_args
 
-from vlp.cli import pointing
-from vlp.cli.finetune import chosen_recipe
-from vlp.cli.models import add_model_flags
-from vlp.cli.parser import add_search_flags, decoding_flags
+from tqdm import tqdm
+
+from vlp.cli.models import add_model_flags, load_model
+from vlp.cli.parser import Parser, add_search_flags, decoding_flags
 from vlp.cli.settings import DataclassParser
+from vlp.cli.training import RECIPES, chosen_recipe, recipe_module
 from vlp.data.loader import Share
 from vlp.data.records import Split
+from vlp.data.shapes.samples import Shapes, grounded_scene
+from vlp.data.splits import Splits
 from vlp.distributed.world import World
 from vlp.errors import UserError
 from vlp.pretrained import load
 from vlp.recipes.finetune import evaluate
 from vlp.tasks.evaluation import EvalContext
+from vlp.tasks.grounding.entries import entity_entries
+from vlp.tasks.saliency.evaluation import score_pointing
+from vlp.tasks.saliency.inference import Method
 from vlp.train.checkpoints import list_checkpoints
 from vlp.train.results import claim_evaluation, scores_of, write_evaluation
 
+# These `--data.` settings matter only in training, so they get no flags here.
 _FOR_TRAINING: set[str | int] = {"rules", "cache", "cache_gb", "captions_per_image", "scenes"}
 _FOR_TRAINING |= {"labels", "label_images", "text", "events_per_window"}
 
 
 def main(arguments: list[str]) -> None:
-    if arguments[:1] == ["pointing"]:
-        pointing.main(arguments[1:])
+    name = chosen_recipe("vlp evaluate", arguments, (*RECIPES, "pointing"))
+    if name == "pointing":
+        _evaluate_pointing(arguments[1:])
     else:
-        _evaluate(*chosen_recipe("vlp evaluate", arguments, "pointing"), arguments)
+        _evaluate_recipe(name, arguments[1:])
 
 
-def _evaluate(name: str, recipe: ModuleType, arguments: list[str]) -> None:
-    flags = _parse(name, recipe.Data, arguments[1:])
-    every_checkpoint = flags.every_checkpoint
-    models = list_checkpoints(Path(flags.model) / "checkpoints") if every_checkpoint else [flags.model]
+def _evaluate_recipe(name: str, arguments: list[str]) -> None:
+    module = recipe_module(name)
+    flags = _parse(name, module.Data, arguments)
+    models = list_checkpoints(Path(flags.model) / "checkpoints") if flags.every_checkpoint else [flags.model]
     if not models:
         raise UserError(f"there are no checkpoints in {flags.model}; give --model a pretraining run's folder")
     folders = _output_folders(flags, models)
-    world, splits = World.join(), flags.data.read(training=False, split=flags.split)
-    # Checkpoints are compared on validation data, so that the test split is still scored only once.
-    usual: list[Split] = ["val"] if every_checkpoint and "val" in splits else ["val", "test"]
-    wanted = [flags.split] if flags.split else usual
-    if not set(wanted) & set(splits):
-        raise UserError(f"the data has no {' or '.join(wanted)} split; choose one of {', '.join(splits)} with --split")
+    world = World.join()
+    splits = flags.data.read(training=False, split=flags.split)
+    wanted = _wanted_splits(flags, splits)
     for folder in folders.values():
-        claim_evaluation(folder, [split for split in wanted if split in splits])
+        claim_evaluation(folder, wanted)
 
     unreadable = 0
     for source in models:
@@ -54,19 +58,29 @@ def _evaluate(name: str, recipe: ModuleType, arguments: list[str]) -> None:
         model.decoding = replace(model.decoding, **decoding_flags(flags))
         share = Share.of(world, flags.batch_size or model.batch_size, flags.data.workers)
         context = EvalContext(model, replace(world, device=model.device), share, final=True)
-        outcomes = evaluate(recipe.RECIPE, context, splits, wanted)
-        for split, outcome in outcomes.items():
-            unreadable += len(splits[split]) - len({marked.place for marked in outcome.scored})
+        results = evaluate(module.RECIPE, context, splits, wanted)
+        for split, result in results.items():
+            unreadable += len(splits[split]) - len({prediction.place for prediction in result.scored})
         if world.is_main_process:
-            step = {"step": int(source.name.removeprefix("step-"))} if every_checkpoint else {}
-            print(json.dumps(step | scores_of(outcomes)), flush=True)
+            step = {"step": int(source.name.removeprefix("step-"))} if flags.every_checkpoint else {}
+            print(json.dumps(step | scores_of(results)), flush=True)
             if flags.output:
-                write_evaluation(folders[source], recipe.RECIPE.title, str(source), outcomes, splits)
+                write_evaluation(folders[source], module.RECIPE.title, str(source), results, splits)
     if unreadable:
         raise UserError(
             "some samples could not be read, so they have no real prediction and the scores leave them out; "
             "the log names each one"
         )
+
+
+def _wanted_splits(flags: Any, splits: Splits) -> list[Split]:
+    """Return the splits to score, all of which the data has."""
+    # Checkpoints are compared on validation data, so that the test split is still scored only once.
+    usual: list[Split] = ["val"] if flags.every_checkpoint and "val" in splits else ["val", "test"]
+    asked = [flags.split] if flags.split else usual
+    if not (wanted := [split for split in asked if split in splits]):
+        raise UserError(f"the data has no {' or '.join(asked)} split; choose one of {', '.join(splits)} with --split")
+    return wanted
 
 
 def _output_folders(flags: Any, models: list[Any]) -> dict[Any, Path]:
@@ -88,3 +102,22 @@ def _parse(name: str, data: type, arguments: list[str]) -> Any:
     parser.add_class_arguments(data, "data", skip=_FOR_TRAINING & {entry.name for entry in fields(data)})
     add_search_flags(parser)
     return parser.instantiate(parser.parse_args(arguments))
+
+
+def _evaluate_pointing(arguments: list[str]) -> None:
+    parser = Parser(prog="vlp evaluate pointing", description="Score saliency against boxes; by default on shapes.")
+    add = parser.add_argument
+    add("--data.annotations", dest="entities", type=Path, help="Flickr30k Entities, as a folder or an archive")
+    add("--data.images", dest="images", type=Path, metavar="DIR")
+    add("--data.list", dest="names", type=Path, metavar="FILE", help="the images to score, one a line; by default all")
+    add("--method", choices=get_args(Method), help="default: focused")
+    add_model_flags(parser)
+    flags = parser.parse_args(arguments)
+    if (flags.entities or flags.images or flags.names) and not (flags.entities and flags.images):
+        parser.error("give both --data.annotations and --data.images")
+    entries = entity_entries(flags.entities, flags.images, flags.names) if flags.entities else []
+    if missing := [entry.missing for entry in entries if entry.missing]:
+        parser.error(f"{len(missing):,} images are missing ({missing[0]}); name the images to score with --data.list")
+    samples = [entry.sample for entry in entries] or Shapes("test", 200, grounded_scene)
+    scores = score_pointing(load_model(flags), tqdm(samples, disable=None, leave=False), flags.method)
+    print(json.dumps(scores))
