@@ -1,4 +1,7 @@
-"""accelerate launch finetune/coco.py --init runs/cc/model --data.annotations FILE --data.images DIR"""
+"""Finetune a model to caption images.
+
+accelerate launch finetune/coco.py --init runs/cc/model --data.annotations FILE --data.images DIR
+"""
 
 import sys
 

@@ -1,4 +1,7 @@
-"""accelerate launch finetune/dense.py --init runs/video/model --data.annotations FILE --data.videos DIR"""
+"""Finetune a model to find and describe the events of long videos.
+
+accelerate launch finetune/dense.py --init runs/video/model --data.annotations FILE --data.videos DIR
+"""
 
 import sys
 

@@ -1,4 +1,7 @@
-"""accelerate launch finetune/ground.py --init runs/coco/model --data.annotations ENTITIES --data.images DIR"""
+"""Finetune a model to give phrases their boxes.
+
+accelerate launch finetune/ground.py --init runs/coco/model --data.annotations ENTITIES --data.images DIR
+"""
 
 import sys
 

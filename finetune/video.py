@@ -1,4 +1,7 @@
-"""accelerate launch finetune/video.py --init runs/coco/model --data.annotations FILE --data.videos DIR"""
+"""Finetune a model to describe clips.
+
+accelerate launch finetune/video.py --init runs/coco/model --data.annotations FILE --data.videos DIR
+"""
 
 import sys
 

@@ -1,4 +1,7 @@
-"""accelerate launch finetune/vqa.py --init runs/cc/model --data.questions FILE --data.annotations FILE ..."""
+"""Finetune a model to answer questions.
+
+accelerate launch finetune/vqa.py --init runs/cc/model --data.questions FILE --data.annotations FILE ...
+"""
 
 import sys
 

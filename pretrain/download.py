@@ -1,4 +1,7 @@
-"""python pretrain/download.py Train_GCC-training.tsv --output cc3m"""
+"""Fetch the images of a Conceptual Captions file into shards.
+
+python pretrain/download.py Train_GCC-training.tsv --output cc3m
+"""
 
 import sys
 

@@ -1,6 +1,6 @@
-"""python pretrain/show_shapes.py MODEL
+"""Caption scenes of the built-in shapes that no training has seen, and check the things that the captions name.
 
-Captions scenes of the built-in shapes that no training has seen, and checks the things that they name.
+python pretrain/show_shapes.py MODEL
 """
 
 import argparse
@@ -10,7 +10,7 @@ from vlp.data.shapes.language import place
 from vlp.data.shapes.samples import Shapes, scene_of, share_of_things_right
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(usage=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     scenes = list(Shapes("unseen", 300))
     captions = vlp.load(parser.parse_args().model).caption(scene.media for scene in scenes)

@@ -1,6 +1,6 @@
-"""python pretrain/zero_shot.py --model runs/cc --data.annotations FILE --data.images DIR
+"""Score each checkpoint of a pretraining run as a captioner, with no finetuning, and print a line of JSON for each.
 
-Scores each of a pretraining run's checkpoints as a captioner, with no finetuning: a line of JSON for each.
+python pretrain/zero_shot.py --model runs/cc --data.annotations FILE --data.images DIR
 """
 
 import sys

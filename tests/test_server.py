@@ -40,9 +40,8 @@ def test_the_endpoints_give_what_python_does(call, address, saved_model, tmp_pat
     assert address.startswith("http://127.0.0.1:")
     model = vlp.load(saved_model)
     status, reply = call("/api/caption?count=2&include=zebra,red&max_length=9")
-    assert [one["caption"] for one in reply["captions"]] == [
-        one.text for one in model.captions(PNG, 2, include=["zebra", "red"])[0]
-    ]
+    (expected,) = model.captions(PNG, 2, include=["zebra", "red"])
+    assert [record["caption"] for record in reply["captions"]] == [caption.text for caption in expected]
     form = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a.png"\r\n\r\n' + PNG + b"\r\n--b--\r\n"
     status, reply = call("/api/caption", form, Content_Type="multipart/form-data; boundary=b")
     assert (status, reply["caption"]) == (200, model.caption(PNG)[0].text)

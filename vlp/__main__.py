@@ -1,4 +1,4 @@
-"""`python -m vlp`, which is how torchrun starts the ranks of a Slurm job."""
+"""`python -m vlp` runs the `vlp` command. This is how torchrun starts the ranks of a Slurm job."""
 
 from vlp.cli import main
 

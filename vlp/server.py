@@ -1,4 +1,4 @@
-"""A page to try a model on, and the JSON endpoints behind it."""
+"""This is the web application of `vlp serve`: a page to try a model on, and the JSON endpoints behind it."""
 
 import asyncio
 import ipaddress
@@ -29,15 +29,16 @@ _MOST_BEAMS = 16
 _HEADERS = {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY", "Cache-Control": "no-store"}
 
 
-def application(model: Model, answerer: Model, megabytes: int, local_only: bool) -> web.Application:
-    """Uploads stay in memory, and no request names a file or an address."""
-    can = {
-        "answers": AnswerHead.find(answerer.network) is not None,
+def application(model: Model, vqa_model: Model, megabytes: int, local_only: bool) -> web.Application:
+    """Return the application. Uploads stay in memory, and no request names a file or an address."""
+    abilities = {
+        "answers": AnswerHead.find(vqa_model.network) is not None,
         "boxes": BoxHead.find(model.network) is not None,
         "events": EventHead.find(model.network) is not None,
     }
-    page = render("serve.html", title="Try the model", megabytes=megabytes, **can)
-    worker, uploads = ThreadPoolExecutor(1), asyncio.Semaphore(_UPLOADS_AT_ONCE)
+    page = render("serve.html", title="Try the model", megabytes=megabytes, **abilities)
+    worker = ThreadPoolExecutor(1)  # The model does one request at a time, off the event loop.
+    uploads = asyncio.Semaphore(_UPLOADS_AT_ONCE)
 
     async def home(request: web.Request) -> web.Response:
         return web.Response(text=page, content_type="text/html", headers=_HEADERS)
@@ -52,7 +53,7 @@ def application(model: Model, answerer: Model, megabytes: int, local_only: bool)
     app.router.add_get("/", home)
     for name, work in {"caption": _caption, "explain": _explain, "regions": _regions, "events": _events}.items():
         app.router.add_post(f"/api/{name}", partial(endpoint, partial(work, model)))
-    app.router.add_post("/api/answer", partial(endpoint, partial(_answer, answerer)))
+    app.router.add_post("/api/answer", partial(endpoint, partial(_answer, vqa_model)))
     return app
 
 
@@ -83,14 +84,16 @@ def _errors_as_json(megabytes: int, local_only: bool) -> Any:
 
 
 def _refuse_other_sites(request: web.Request, local_only: bool) -> None:
-    """Any page in the user's browser can send requests here, under its own name too if it rebinds that."""
+    """Refuse the requests that another site's page sends from the user's browser, also through DNS rebinding."""
     origin = request.headers.get("Origin")
-    if (local_only and not is_local(request.url.host or "")) or (origin and urlsplit(origin).netloc != request.host):
+    is_rebound = local_only and not is_local(request.url.host or "")
+    is_cross_origin = origin and urlsplit(origin).netloc != request.host
+    if is_rebound or is_cross_origin:
         raise web.HTTPForbidden(reason="this server answers only its own page, and programs")
 
 
 async def _upload(request: web.Request) -> tuple[bytes, Options]:
-    """The file is the body, or a form's one file. Options are in the query, or are the form's other fields."""
+    """Return the file, which is the body or a form's one file, and the options in the query or the form."""
     if (size := request.content_length or 0) > request.client_max_size:
         raise web.HTTPRequestEntityTooLarge(request.client_max_size, size)
     if request.content_type != "multipart/form-data":
@@ -109,14 +112,19 @@ def _as_media(content: bytes) -> Media:
 
 
 def _caption(model: Model, media: Media, options: Options) -> Reply:
-    count, beams = (
-        int(options.get(name, usual)) for name, usual in (("count", 1), ("beam_size", model.decoding.beam_size))
-    )
+    count = int(options.get("count", 1))
+    beams = int(options.get("beam_size", model.decoding.beam_size))
     if beams > max(_MOST_BEAMS, model.decoding.beam_size):
         raise UserError(f"beam_size must be at most {_MOST_BEAMS} here")
-    steering = {name: options.get(name, "") for name in ("style", "prefix")}
-    steering |= {name: options.get(name, "").split(",") for name in ("include", "exclude")}
-    (captions,) = model.captions(media, count, beam_size=beams, **steering)
+    (captions,) = model.captions(
+        media,
+        count,
+        beam_size=beams,
+        style=options.get("style", ""),
+        prefix=options.get("prefix", ""),
+        include=options.get("include", "").split(","),
+        exclude=options.get("exclude", "").split(","),
+    )
     records = [caption.as_record() for caption in captions]
     best = captions[0].text.rstrip(" .")
     return records[0] | {"captions": records, "alt_text": f"{best[:1].upper()}{best[1:]}."}
@@ -127,11 +135,12 @@ def _explain(model: Model, media: Media, options: Options) -> Reply:
 
 
 def _regions(model: Model, media: Media, options: Options) -> Reply:
-    """Of a sentence's phrases, of a box, or else all that the model lists."""
+    """Reply with the regions of a sentence's phrases, or the name of a box, or else all that the model lists."""
     boxes = [[float(edge) for edge in options["box"].split(",")]] if "box" in options else None
     regions = model.ground(media, options["text"]) if "text" in options else model.regions(media, boxes)
     (picture,) = pictures(present(media), [0.5], None)
-    return {"regions": [one.as_record() for one in regions], "size": picture.size, "picture": thumbnail(picture, 640)}
+    records = [region.as_record() for region in regions]
+    return {"regions": records, "size": picture.size, "picture": thumbnail(picture, 640)}
 
 
 def _events(model: Model, media: Media, options: Options) -> Reply:

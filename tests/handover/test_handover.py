@@ -53,7 +53,7 @@ def test_the_readmes_commands(tmp_path):
         csv.writer(file).writerow(("file", "caption"))
         for sample in Shapes("train", 24):
             sample.media.save(tmp_path / "photos" / f"{sample.key}.jpg")
-            csv.writer(file).writerow((f"{sample.key}.jpg", sample.texts[0]))
+            csv.writer(file).writerow((f"{sample.key}.jpg", sample.texts[0].text))
     for name in ("launch", "finetune", ".venv"):
         (tmp_path / name).symlink_to(ROOT / name)
     blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)

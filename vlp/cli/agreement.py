@@ -1,4 +1,4 @@
-"""`vlp score agreement`: each metric's correlation with people's ratings."""
+"""`vlp score agreement` prints each metric's correlation with people's ratings of captions."""
 
 import json
 import logging
@@ -27,29 +27,36 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--images", type=Path, metavar="DIR", help="for CLIPScore; by default images/, beside it")
 
 
-def _agreement(options: Namespace) -> None:
-    path = options.ratings / "ExpertAnnotations.txt" if options.ratings.is_dir() else options.ratings
-    images = read_captions(options.references or path.with_name("Flickr8k.token.txt"))
+def _agreement(flags: Namespace) -> None:
+    path = flags.ratings / "ExpertAnnotations.txt" if flags.ratings.is_dir() else flags.ratings
+    images = read_captions(flags.references or path.with_name("Flickr8k.token.txt"))
     rated = read_ratings(path, {image.file: image for image in images})
-    captions = {row: one.caption for row, one in enumerate(rated)}
-    references = {row: one.image.texts for row, one in enumerate(rated)}
-    scores = _of_words(captions, references)
-    if options.images or path.with_name("images").is_dir():
+    captions = {row: rating.caption for row, rating in enumerate(rated)}
+    references = {row: rating.image.texts for row, rating in enumerate(rated)}
+    scores = _text_scores(captions, references)
+    if flags.images or path.with_name("images").is_dir():
         from vlp.tasks.captioning.clipscore import clip_scores
 
-        paths = image_paths(images, {rating.image.id for rating in rated}, options.images or path.with_name("images"))
+        paths = image_paths(images, {rating.image.id for rating in rated}, flags.images or path.with_name("images"))
         files = {row: paths[rating.image.id] for row, rating in enumerate(rated)}
-        scores |= {name: list(each.values()) for name, each in clip_scores(captions, references, files).items()}
+        for name, by_row in clip_scores(captions, references, files).items():
+            scores[name] = list(by_row.values())
     else:
         log.warning("left out CLIPScore, which needs --images")
-    table = {name: correlations(each, [one.ratings for one in rated]) for name, each in scores.items()}
-    lines = (f"{name:<14}{row['spearman']:9.3f}{row['kendall']:9.3f}" for name, row in table.items())
-    print(json.dumps(table) if options.json else "\n".join([f"{'Spearman':>23}{'Kendall':>9}", *lines]))
+    ratings = [rating.ratings for rating in rated]
+    table = {name: correlations(column, ratings) for name, column in scores.items()}
+    if flags.json:
+        print(json.dumps(table))
+        return
+    print(f"{'Spearman':>23}{'Kendall':>9}")
+    for name, row in table.items():
+        print(f"{name:<14}{row['spearman']:9.3f}{row['kendall']:9.3f}")
 
 
 def image_paths(images: Sequence[Captioned], wanted: Collection[int | str], root: Path) -> dict[int | str, Path]:
     """Return the file of each wanted image, by id, or raise if one is missing. No other image's file stands in."""
-    found, paths = Folder(root, IMAGE_SUFFIXES).find_all(image.file for image in images), {}
+    found = Folder(root, IMAGE_SUFFIXES).find_all(image.file for image in images)
+    paths = {}
     for image in (image for image in images if image.id in wanted):
         if isinstance(path := found[image.file], BadSample):
             raise path
@@ -57,8 +64,8 @@ def image_paths(images: Sequence[Captioned], wanted: Collection[int | str], root
     return paths
 
 
-def _of_words(captions: Mapping[int, str], references: Mapping[int, Sequence[str]]) -> dict[str, Sequence[float]]:
-    """Each caption's scores, such that higher is better."""
+def _text_scores(captions: Mapping[int, str], references: Mapping[int, Sequence[str]]) -> dict[str, Sequence[float]]:
+    """Return each caption's score on the metrics that need no image, with signs such that higher is better."""
     usual = score_captions(captions, references)
     columns = [*smoothed_bleu(usual.bleu_counts).T, *usual.rouge_and_cider.T]
     scores = {name: column.tolist() for name, column in zip(NAMES, columns, strict=True)}

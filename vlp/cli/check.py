@@ -1,4 +1,4 @@
-"""`vlp check`: what shards hold, and every fault in them."""
+"""`vlp check` reports what shards hold, and every fault in them."""
 
 import argparse
 import json
@@ -21,7 +21,8 @@ from vlp.report.page import page_with
 log = logging.getLogger(__name__)
 
 _TITLE = "Shards"
-_EXAMPLES, _FAULTS_ON_THE_PAGE = 48, 200
+_EXAMPLES = 48
+_FAULTS_ON_THE_PAGE = 200
 _QUANTILES = {"least": 0, "5%": 0.05, "median": 0.5, "95%": 0.95, "most": 1}
 
 
@@ -29,10 +30,10 @@ def main(arguments: list[str]) -> None:
     flags = _parse(arguments)
     claim(flags.output, page_with(_TITLE))
     pattern = "::".join(flags.shards)
-    shards, total, digests = find_shards(pattern), Findings(), []
-    for findings, keys in tqdm(
-        inspect(shards, _EXAMPLES), total=len(shards), unit=" shards", disable=None, leave=False
-    ):
+    shards = find_shards(pattern)
+    total, digests = Findings(), []
+    inspected = tqdm(inspect(shards, _EXAMPLES), total=len(shards), unit=" shards", disable=None, leave=False)
+    for findings, keys in inspected:
         total.add(findings)
         digests.append(keys)
     repeats = list(repeated_keys(shards, digests))
@@ -64,6 +65,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def _spread(tally: Counter[int]) -> dict[str, int]:
+    """Return the quantiles of the values that `tally` counts."""
     values = np.quantile(list(tally), list(_QUANTILES.values()), weights=list(tally.values()), method="inverted_cdf")
     return dict(zip(_QUANTILES, values.tolist(), strict=True))
 
@@ -75,7 +77,8 @@ def _size_table(spreads: dict[str, dict[str, int]]) -> list[list[str]]:
 
 def _print(counts: dict[str, int], spreads: dict[str, dict[str, int]], faults: list[Fault]) -> None:
     for shard, key, reason in faults:
-        print(f"{shard}{'' if key is None else f':{key}'}: {reason}")
+        place = shard if key is None else f"{shard}:{key}"
+        print(f"{place}: {reason}")
     print(", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items()))
     for name, *cells in _size_table(spreads):
         print(f"{name:<14}" + "".join(f"{cell:>8}" for cell in cells))

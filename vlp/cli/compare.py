@@ -1,4 +1,4 @@
-"""`vlp compare`"""
+"""`vlp compare` prints a table of finished runs, and writes it as a page."""
 
 import json
 import logging

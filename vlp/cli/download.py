@@ -1,4 +1,4 @@
-"""`vlp download`, which `pretrain/download.py` also runs."""
+"""`vlp download` fetches linked images into shards. `pretrain/download.py` runs it too."""
 
 import argparse
 import logging
@@ -49,11 +49,23 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         ("--samples_per_shard", Settings.links_per_shard, "links for each shard, which holds those that are alive"),
         ("--max_side", Settings.max_side, "limit of an image's shorter side"),
         ("--connections", Settings.connections, "requests in flight"),
-        ("--max_bytes", Limits.max_bytes, "of one reply"),
+        ("--max_bytes", Limits.max_bytes, "the most bytes of one reply"),
     ):
         add(flag, type=positive, metavar="N", default=default, help=f"{meaning} {usual}")
-    add("--timeout", type=float, metavar="SECONDS", default=Limits.seconds, help=f"for one whole reply {usual}")
-    add("--retries", type=int, choices=range(6), default=Settings.retries, help=f"after a passing fault {usual}")
+    add(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        default=Limits.seconds,
+        help=f"the time limit of one whole reply {usual}",
+    )
+    add(
+        "--retries",
+        type=int,
+        choices=range(6),
+        default=Settings.retries,
+        help=f"how often a transient fault is retried {usual}",
+    )
     add("--allow_private", action="store_true", help="also follow links to this machine and to private networks")
     flags = parser.parse_args(arguments)
     if not 0 < flags.timeout < 86400:
@@ -62,6 +74,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def _lines_for_a_log(total: int) -> Callable[[int], None]:
+    """Return a function that counts finished links, and logs them once a minute where no bar can be shown."""
     done, last_line = 0, time.monotonic()
 
     def advance(links: int) -> None:

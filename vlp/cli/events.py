@@ -1,4 +1,4 @@
-"""`vlp events`"""
+"""`vlp events` finds and describes the events of long videos, as lines, a paragraph or subtitles."""
 
 import argparse
 import html
@@ -30,29 +30,33 @@ def main(arguments: list[str]) -> None:
     form("--vtt", action="store_true", help="print WebVTT subtitles, for one video")
     form("--paragraph", action="store_true", help="print each video's events as one paragraph")
     add("--segments", help="describe these in place of finding events: seconds as in 0-4.5,3-10, or an annotation file")
-    add("--duration", type=float, metavar="SECONDS", help="of the video that stored features are of")
+    add("--duration", type=float, metavar="SECONDS", help="the video's length, where the input is stored features")
     add_model_flags(parser)
     add_search_flags(parser)
     flags = parser.parse_intermixed_args(arguments)
     if flags.vtt and (flags.json or len(flags.files) > 1 or flags.files[0].is_dir()):
         parser.error("--vtt takes one video, and no --json")
-    _narrate(flags)
+    _describe_events(flags)
 
 
-def _narrate(flags: argparse.Namespace) -> None:
+def _describe_events(flags: argparse.Namespace) -> None:
     from vlp.tasks.events.inference import EventGenerator, Video
 
     model = load_model(flags)
     bar = tqdm(unit=" windows and events", disable=None, delay=3, leave=False)
-    narrator = EventGenerator(model, replace(model.decoding, **decoding_flags(flags)), bar.update)
+    generator = EventGenerator(model, replace(model.decoding, **decoding_flags(flags)), bar.update)
     files = list(walk(flags.files, model.readable_suffixes(VIDEO_SUFFIXES)))
-    videos = [Video(file, duration or flags.duration, own) for file, duration, own in _segments(flags.segments, files)]
-    told = zip(files, narrator.stream(videos, flags.batch_size or model.batch_size), strict=True)
+    videos = [
+        Video(file, duration or flags.duration, segments)
+        for file, duration, segments in _segments(flags.segments, files)
+    ]
+    results = zip(files, generator.stream(videos, flags.batch_size or model.batch_size), strict=True)
     with bar:
-        print_results(told, lambda file, events: _lines(str(file), events, flags), flags.files)
+        print_results(results, lambda file, events: _lines(str(file), events, flags), flags.files)
 
 
 def _segments(given: str | None, files: list[Path]) -> Iterator[tuple[Path, float | None, Segments | None]]:
+    """Yield each file with the duration and the segments that `--segments` gives it, if any."""
     if given is None or not os.path.isfile(given):  # noqa: PTH113 (pathlib raises on a long list)
         yield from ((file, None, None if given is None else _parsed(given)) for file in files)
         return
@@ -61,12 +65,14 @@ def _segments(given: str | None, files: list[Path]) -> Iterator[tuple[Path, floa
     for file in files:
         if (name := names.find(file.as_posix())) is None:
             raise UserError(f"{given} has no segments for {file}")
-        yield file, videos[str(name)].duration, [(max(0, one.start), one.end) for one in videos[str(name)].events]
+        video = videos[str(name)]
+        yield file, video.duration, [(max(0, event.start), event.end) for event in video.events]
 
 
 def _parsed(segments: str) -> Segments:
+    spans = [span.split("-") for span in segments.split(",")]
     try:
-        return [(float(start), float(end)) for start, end in (one.split("-") for one in segments.split(","))]
+        return [(float(start), float(end)) for start, end in spans]
     except ValueError:
         raise UserError(f"--segments {segments} is neither a file nor seconds such as 0-4.5,3-10") from None
 
@@ -75,19 +81,19 @@ def _lines(file: str, events: list[Event], flags: argparse.Namespace) -> list[st
     from vlp.pretrained import paragraph
 
     if flags.vtt:
-        return ["WEBVTT", *(f"\n{_clock(one.start)} --> {_clock(one.end)}\n{_cue(one.sentence)}" for one in events)]
+        return ["WEBVTT", *map(_subtitle, events)]
     if flags.paragraph:
         text = paragraph(events)
         return [json.dumps({"file": file, "paragraph": text}) if flags.json else f"{file}\t{text}"]
     if flags.json:
-        return [
-            json.dumps({"file": file, **one._replace(confidence=round(one.confidence, 6))._asdict()}) for one in events
-        ]
-    return [f"{file}\t{one.start:.2f}\t{one.end:.2f}\t{one.sentence}\t{one.confidence:.2f}" for one in events]
+        rounded = [event._replace(confidence=round(event.confidence, 6)) for event in events]
+        return [json.dumps({"file": file, **event._asdict()}) for event in rounded]
+    return [f"{file}\t{event.start:.2f}\t{event.end:.2f}\t{event.sentence}\t{event.confidence:.2f}" for event in events]
 
 
-def _cue(sentence: str) -> str:
-    return html.escape(sentence, quote=False)
+def _subtitle(event: Event) -> str:
+    """Return an event as a WebVTT cue, after the blank line that sets it apart."""
+    return f"\n{_clock(event.start)} --> {_clock(event.end)}\n{html.escape(event.sentence, quote=False)}"
 
 
 def _clock(seconds: float) -> str:

@@ -1,4 +1,4 @@
-"""`vlp score`: the benchmarks' own metrics, for any system's results file."""
+"""`vlp score` computes the benchmarks' own metrics for any system's results file."""
 
 import json
 import logging
@@ -27,12 +27,13 @@ from vlp.outputs import begins_with, claim, write_output
 
 log = logging.getLogger(__name__)
 
+# This recognises an earlier `--per_image` file, which may be written over.
 _is_per_image_file = begins_with(rb'\[\n \{\n  "image_id": [^\n]*\n  "caption": [^\n]*\n(  "[^\n]*\n)*?  "CIDEr": ')
 
 
 def main(arguments: Sequence[str]) -> None:
-    options = _parser().parse_args(arguments)
-    options.score(options)
+    flags = _parser().parse_args(arguments)
+    flags.score(flags)
 
 
 def _parser() -> Parser:
@@ -77,86 +78,90 @@ def _parser() -> Parser:
     return parser
 
 
-def _captions(options: Namespace) -> None:
-    if options.per_image:
-        claim(options.per_image, _is_per_image_file, "--per_image", inputs=[options.results, options.references])
-    images = read_captions(options.references, chosen_columns(options))
-    predictions = read_caption_results(options.results, {image.id: image.file for image in images}, options.subset)
-    references = {image.id: image.texts for image in _expected(images, predictions.keys(), options)}
+def _captions(flags: Namespace) -> None:
+    if flags.per_image:
+        claim(flags.per_image, _is_per_image_file, "--per_image", inputs=[flags.results, flags.references])
+    images = read_captions(flags.references, chosen_columns(flags))
+    predictions = read_caption_results(flags.results, {image.id: image.file for image in images}, flags.subset)
+    references = {image.id: image.texts for image in _expected(images, predictions.keys(), flags)}
     # A complete results file also has the images whose references were all rejected or blank.
     uncaptioned = [image.id for image in images if not image.captions and image.id in predictions]
-    report_skipped(options.results, "images that have no reference captions", uncaptioned)
+    report_skipped(flags.results, "images that have no reference captions", uncaptioned)
     for image_id in uncaptioned:
         del predictions[image_id]
-    _check_coverage(predictions, references, "images", options)
+    _check_coverage(predictions, references, "images", flags)
 
     scores = score_captions(predictions, references)
     overall, per_image = scores.overall, scores.per_image
-    for totals, name, by_image in _optional_scores(predictions, references, images, options):
+    for totals, name, by_image in _optional_scores(predictions, references, images, flags):
         overall |= totals
         for id_, score in by_image.items():
             per_image[id_][name] = score
 
-    if options.per_image:
+    if flags.per_image:
         rows = [{"image_id": id_, "caption": predictions[id_], **row} for id_, row in per_image.items()]
-        write_output(options.per_image, (json.dumps(rows, indent=1) + "\n").encode())
-    intervals = scores.intervals() if options.intervals else {}
-    if options.json:
+        write_output(flags.per_image, (json.dumps(rows, indent=1) + "\n").encode())
+    intervals = scores.intervals() if flags.intervals else {}
+    if flags.json:
         print(json.dumps({**overall, "intervals": intervals} if intervals else overall))
     else:
         print_table(overall, intervals)
 
 
 def _optional_scores(
-    predictions: Mapping[Id, str], references: Mapping[Id, Sequence[str]], images: list[Captioned], options: Namespace
+    predictions: Mapping[Id, str], references: Mapping[Id, Sequence[str]], images: list[Captioned], flags: Namespace
 ) -> Iterator[tuple[dict[str, float], str, Mapping[Id, Any]]]:
-    """Overall scores, and under a name what each image gets."""
-    yield word_f1(predictions, references, options.words), "", {}
-    if options.chair:
-        totals, invented = chair(predictions, references, {one.id: one.labels for one in read_labels(options.chair)})
+    """Yield each metric that a flag asks for: its overall scores, a name for its per-image values, and those values."""
+    yield word_f1(predictions, references, flags.words), "", {}
+    if flags.chair:
+        labels = {image.id: image.labels for image in read_labels(flags.chair)}
+        totals, invented = chair(predictions, references, labels)
         yield totals, "invented", invented
     for name, metric in {"SPICE": java.spice, "METEOR": java.meteor, "TER": ter}.items():
-        if getattr(options, name.lower()):
+        if getattr(flags, name.lower()):
             total, by_image = metric(predictions, references)
             yield {name: total}, name, by_image
-    if options.clipscore:
+    if flags.clipscore:
         from vlp.tasks.captioning.clipscore import clip_scores
 
-        files = agreement.image_paths(images, predictions, options.clipscore)
+        files = agreement.image_paths(images, predictions, flags.clipscore)
         for name, by_image in clip_scores(predictions, references, files).items():
             yield {name: fmean(by_image.values())}, name, by_image
 
 
-def _diversity(options: Namespace) -> None:
-    scores = score_diversity(read_caption_sets(options.results))
-    print(json.dumps(scores)) if options.json else print_table(scores, intervals={})
+def _diversity(flags: Namespace) -> None:
+    scores = score_diversity(read_caption_sets(flags.results))
+    if flags.json:
+        print(json.dumps(scores))
+    else:
+        print_table(scores, intervals={})
 
 
-def _expected(images: Sequence[Captioned], predicted: Collection[Id], options: Namespace) -> list[Captioned]:
-    """The images that need a result: those of `--split`, or of the one split that the results lie in, or all."""
+def _expected(images: Sequence[Captioned], predicted: Collection[Id], flags: Namespace) -> list[Captioned]:
+    """Return the images that need a result: those of `--split`, or of the one split that the results lie in, or all."""
     captioned = [image for image in images if image.captions]
     if not captioned:
-        raise UserError(f"{options.references} has no captions; give references that have some")
+        raise UserError(f"{flags.references} has no captions; give references that have some")
     splits = {image.split for image in captioned if image.id in predicted}
-    split = options.split or (splits.pop() if len(splits) == 1 else None)
+    split = flags.split or (splits.pop() if len(splits) == 1 else None)
     if split is None:
         return captioned
     chosen = [image for image in captioned if image.split == split]
     if not chosen:
-        raise UserError(f"{options.references} has no captions in a {split} split; leave out --split")
+        raise UserError(f"{flags.references} has no captions in a {split} split; leave out --split")
     if len(chosen) < len(captioned):
         log.info(f"scoring against the {split} split: {len(chosen):,} of the {len(captioned):,} images")
     return chosen
 
 
-def _vqa(options: Namespace) -> None:
-    questions = read_questions(None, options.annotations, chosen_columns(options))
-    predictions = read_answer_results(options.results, [question.id for question in questions], options.subset)
+def _vqa(flags: Namespace) -> None:
+    questions = read_questions(None, flags.annotations, chosen_columns(flags))
+    predictions = read_answer_results(flags.results, [question.id for question in questions], flags.subset)
     truths = {question.id: question for question in questions if question.answers}
-    _check_coverage(predictions, truths, "questions", options)
+    _check_coverage(predictions, truths, "questions", flags)
 
     scores = score_answers(predictions, truths)
-    if options.json:
+    if flags.json:
         groups = {"by_answer_type": scores.by_answer_type, "by_question_type": scores.by_question_type}
         print(json.dumps({"accuracy": scores.accuracy, **groups}))
     else:
@@ -165,15 +170,16 @@ def _vqa(options: Namespace) -> None:
         print_table({"accuracy": scores.accuracy, **by_answer, **by_question}, intervals={})
 
 
-def _check_coverage(predictions: Mapping[Id, str], expected: Mapping[Id, Any], things: str, options: Namespace) -> None:
+def _check_coverage(predictions: Mapping[Id, str], expected: Mapping[Id, Any], things: str, flags: Namespace) -> None:
+    """Refuse results that have no references, and references that have no results unless `--subset` allows it."""
     if extra := [id_ for id_ in predictions if id_ not in expected]:
         raise UserError(
-            f"{options.results} has {things} with no references, or of another split: {some(extra)}; remove them"
+            f"{flags.results} has {things} with no references, or of another split: {some(extra)}; remove them"
         )
     missing = [id_ for id_ in expected if id_ not in predictions]
-    if missing and not options.subset:
+    if missing and not flags.subset:
         raise UserError(
-            f"{options.results} is missing {len(missing):,} of the {len(expected):,} {things}: {some(missing)}; "
+            f"{flags.results} is missing {len(missing):,} of the {len(expected):,} {things}: {some(missing)}; "
             "add them, or pass --subset to score the rest"
         )
     if missing:

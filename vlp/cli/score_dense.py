@@ -1,4 +1,4 @@
-"""`vlp score dense`"""
+"""`vlp score dense` scores the events that a system found in long videos, and their sentences."""
 
 import json
 import logging
@@ -28,23 +28,27 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--no_meteor", action="store_true", help="leave out METEOR and SODA_c, which take Java")
 
 
-def _score(options: Namespace) -> None:
-    annotated = [pair for file in options.references for pair in read_events(file).items()]
-    results = _results(options.results, Names.of_videos(name for name, _ in annotated))
-    splits = {options.split} if options.split else {video.split for name, video in annotated if name in results}
+def _score(flags: Namespace) -> None:
+    annotated = [pair for file in flags.references for pair in read_events(file).items()]
+    results = _results(flags.results, Names.of_videos(name for name, _ in annotated))
+    splits = {flags.split} if flags.split else {video.split for name, video in annotated if name in results}
     references = defaultdict(list)
     for name, video in annotated:
-        if video.split in splits and (name in results or not options.subset):
+        if video.split in splits and (name in results or not flags.subset):
             references[name].append(video.events)
     if missing := [name for name in references if name not in results]:
         log.warning(f"{len(missing):,} videos have no results, and score 0 unless --subset is given: {some(missing)}")
-    if (lack := java.lacking("METEOR")) and not options.no_meteor:
+    if (lack := java.lacking("METEOR")) and not flags.no_meteor:
         log.info(f"{lack}. Without it there is no SODA_c, only SODA_c_ROUGE-L")
-    scores = score_dense(results, references, None if lack or options.no_meteor else java.Meteor()).overall
-    print(json.dumps(scores)) if options.json else print_table(scores, intervals={})
+    scores = score_dense(results, references, None if lack or flags.no_meteor else java.Meteor()).overall
+    if flags.json:
+        print(json.dumps(scores))
+    else:
+        print_table(scores, intervals={})
 
 
 def _results(path: Path, names: Names) -> dict[str, tuple[Event, ...]]:
+    """Return each video's predicted events, under the name that the references give that video."""
     results: dict[str, tuple[Event, ...]] = {}
     unknown = []
     for name, video in read_events(path).items():

@@ -1,4 +1,4 @@
-"""`vlp shard`: captioned images to WebDataset shards."""
+"""`vlp shard` writes captioned images as WebDataset shards."""
 
 import argparse
 import logging
@@ -35,7 +35,7 @@ def main(arguments: Sequence[str]) -> None:
     found = Folder(images, IMAGE_SUFFIXES).find_all(sample.file for sample in listed)
     samples = _in_split(listed, found, flags)
     located = _locate(samples, found)
-    random.Random(flags.seed).shuffle(located)  # sources are often sorted, and training shuffles only locally
+    random.Random(flags.seed).shuffle(located)  # Sources are often sorted, and training shuffles only locally.
     sizes = write_shards(_encode_all(located, flags.max_side), flags.output, flags.samples_per_shard)
     log.info("wrote %s images in %s shard(s) to %s", f"{sum(sizes):,}", f"{len(sizes):,}", flags.output)
     if failed := len(samples) - sum(sizes):
@@ -63,7 +63,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         help="finetuning's --data.hold_out, for a source with no val split (default: %(default)s)",
     )
     add("--max_side", type=positive, metavar="N", default=640, help="limit of the shorter side (default: %(default)s)")
-    add("--seed", type=int, default=0, help="of the one shuffle (default: %(default)s)")
+    add("--seed", type=int, default=0, help="the seed of the shuffle (default: %(default)s)")
     add_column_flags(parser)
     flags = parser.parse_args(arguments)
     within(0, MAX_HOLD_OUT, "--", flags, "hold_out")
@@ -91,7 +91,7 @@ def _in_split(samples: list[Captioned], found: Mapping[str, Found], flags: argpa
 def _as_in_finetuning(
     samples: list[Captioned], found: Mapping[str, Found], hold_out: float
 ) -> dict[Split, list[Captioned]]:
-    """Divide the samples as finetuning does. Those with no caption stay in their split, to be named."""
+    """Divide the samples as finetuning does. Those with no caption stay in their split, to be reported."""
     # These import torch, for which `--help` and a mistyped flag should not wait.
     from vlp.data.entries import Entry
     from vlp.data.sample import Sample

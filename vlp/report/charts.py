@@ -1,14 +1,16 @@
-"""Turns a run's history into the coordinates of its curves; the template draws them."""
+"""`draw_charts` turns a run's history into the coordinates of its curves, which the template draws."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-MOST_POINTS = 240  # of one curve; more would add only noise and bytes
+MOST_POINTS = 240  # More points in one curve would add only noise and bytes.
+_SUFFIXES = {1e6: "M", 1e3: "k"}
 
-_CHARTS = {  # title: {key in the history: name of its curve}
+# Under each chart's title, this maps keys of the history to the names of their curves.
+_CHARTS = {
     "Loss": {"loss": "Training", "val_loss": "Validation"},
     "Reward": {"reward": "Training"},
     "Validation CIDEr": {"val_CIDEr": "Validation"},
@@ -24,7 +26,7 @@ _CHARTS = {  # title: {key in the history: name of its curve}
 
 @dataclass(frozen=True)
 class Axis:
-    """Places values in percent of the chart's width or height, so that it can take any size."""
+    """An axis places values in percent of the chart's width or height, so that the chart can take any size."""
 
     start: float
     end: float
@@ -46,7 +48,7 @@ class Axis:
 class Curve:
     name: str
     points: list[tuple[float, float]]
-    spread: list[tuple[float, float]]  # an outline of the extremes where points are means, so that spikes still show
+    spread: list[tuple[float, float]]  # Where points are means, this outlines the extremes, so that spikes show.
     last: str
 
 
@@ -59,8 +61,8 @@ class Chart:
 
 
 def draw_charts(history: Sequence[Mapping[str, float]]) -> list[Chart]:
-    """A chart for each of the well-known quantities that the history has."""
-    last_step = max([4, *(line["step"] for line in history)])  # with fewer, ticks would fall between steps
+    """Return a chart for each of the well-known quantities that the history has."""
+    last_step = max([4, *(line["step"] for line in history)])  # Below 4, ticks would fall between steps.
     x = Axis(0, last_step, [tick for tick in _round_ticks(0, last_step) if tick <= last_step])
     charts = []
     for title, names in _CHARTS.items():
@@ -68,30 +70,30 @@ def draw_charts(history: Sequence[Mapping[str, float]]) -> list[Chart]:
         if series:
             values = np.concatenate(list(series.values()))[:, 1]
             ticks = _round_ticks(float(values.min()), float(values.max()))
-            y = Axis(ticks[-1], ticks[0], ticks)  # SVG counts from the top
+            y = Axis(ticks[-1], ticks[0], ticks)  # SVG counts from the top.
             charts.append(Chart(title, x, y, [_curve(name, points, x, y) for name, points in series.items()]))
     return charts
 
 
 def _finite_points(history: Sequence[Mapping[str, float]], key: str) -> np.ndarray:
-    """[n, 2]: step and value."""
+    """Return the step and the value of each line in which `key` is finite, as [points, 2]."""
     points = np.array([(line["step"], line[key]) for line in history if key in line], dtype=float).reshape(-1, 2)
-    return points[np.isfinite(points[:, 1])]  # None has become NaN
+    return points[np.isfinite(points[:, 1])]  # None has become NaN.
 
 
 def _curve(name: str, points: np.ndarray, x: Axis, y: Axis) -> Curve:
     groups = np.array_split(points, min(len(points), MOST_POINTS))
     steps = [x.place(float(group[:, 0].mean())) for group in groups]
-    means, lows, highs = (
-        [(step, y.place(float(summary(group[:, 1])))) for step, group in zip(steps, groups, strict=True)]
-        for summary in (np.mean, np.min, np.max)
-    )
-    spread = lows + highs[::-1] if len(points) > MOST_POINTS else []
-    return Curve(name, means, spread, last=_short(points[-1, 1], digits=3))
+
+    def line_of(summary: Callable[[np.ndarray], float]) -> list[tuple[float, float]]:
+        return [(step, y.place(float(summary(group[:, 1])))) for step, group in zip(steps, groups, strict=True)]
+
+    spread = line_of(np.min) + line_of(np.max)[::-1] if len(points) > MOST_POINTS else []
+    return Curve(name, line_of(np.mean), spread, last=_short(points[-1, 1], digits=3))
 
 
 def _round_ticks(low: float, high: float) -> list[float]:
-    """Up to seven evenly spaced round values, from `low` or below to `high` or above."""
+    """Return up to seven evenly spaced round values, from `low` or below to `high` or above."""
     if math.isclose(low, high, rel_tol=1e-4):
         low, high = (low - abs(low) / 10, high + abs(high) / 10) if low else (0, 1)
     least_step = (high - low) / 5
@@ -101,8 +103,9 @@ def _round_ticks(low: float, high: float) -> list[float]:
 
 
 def _short(value: float, digits: int) -> str:
-    """As in 2.5, 40k, 1.2M and 3e-4."""
+    """Return a number in few characters, as in 2.5, 40k, 1.2M and 3e-4."""
     if value and not 0.01 <= abs(value) < 1e9:
         return np.format_float_scientific(value, precision=digits - 1, trim="-", exp_digits=1).replace(".e", "e")
-    unit, suffix = (1e6, "M") if abs(value) >= 1e6 else (1e3, "k") if abs(value) >= 1e3 else (1, "")
-    return f"{float(f'{value / unit:.{digits}g}'):g}{suffix}"
+    unit = next((unit for unit in _SUFFIXES if abs(value) >= unit), 1)
+    rounded = float(f"{value / unit:.{digits}g}")
+    return f"{rounded:g}{_SUFFIXES.get(unit, '')}"

@@ -1,4 +1,4 @@
-"""Several runs as one table, and as a page."""
+"""These functions show several runs as one table, in Markdown or on a page."""
 
 import os
 from pathlib import Path
@@ -13,19 +13,17 @@ is_comparison_page = page_with("Comparison")
 
 
 def table_of(comparison: dict[str, Any]) -> list[list[str]]:
-    """The first row is the header."""
+    """Return a header, and then a row for each run."""
     runs, metric = comparison["runs"], comparison["metric"]
     shared = [name for name in headlines_first({"": runs[0]["scores"]}) if all(name in run["scores"] for run in runs)]
     metrics = list(dict.fromkeys([metric, *shared]))[:_MOST_METRICS]
     costs = ["Parameters", "Trained", "Training", "Pairs/s", "Evaluated/s"]
     rows = [["Run", *map(label, metrics), "Against the first", "p", *costs]]
     for name, run in zip(_names(runs), runs, strict=True):
-        scores = [_with_interval(run["scores"][one], run["intervals"].get(one)) for one in metrics]
-        tested = (
-            [_with_interval(run["difference"], run["difference_interval"], "+"), f"{run['p']:.4f}"]
-            if "p" in run
-            else ["", ""]
-        )
+        scores = [_with_interval(run["scores"][key], run["intervals"].get(key)) for key in metrics]
+        tested = ["", ""]  # The first run is not tested against itself.
+        if "p" in run:
+            tested = [_with_interval(run["difference"], run["difference_interval"], "+"), f"{run['p']:.4f}"]
         sizes = [f"{run[kind] / 1e6:.1f}M" for kind in ("parameters", "trained_parameters")]
         rates = [f"{run[kind]:,.0f}" for kind in ("pairs_per_second", "evaluated_per_second")]
         rows.append([name, *scores, *tested, *sizes, f"{run['training_seconds'] / 60:.1f} min", *rates])
@@ -46,14 +44,15 @@ def write_comparison(path: Path, comparison: dict[str, Any]) -> None:
         (name, axis.place(run["scores"][metric]), *map(axis.place, interval))
         for name, run, interval in zip(_names(runs), runs, intervals, strict=True)
     ]
-    values = {"title": "Comparison", "rows": table_of(comparison), "bars": bars, "axis": axis}
-    write_page(path, render("comparison.html", **values, **comparison))
+    page = render("comparison.html", title="Comparison", rows=table_of(comparison), bars=bars, axis=axis, **comparison)
+    write_page(path, page)
 
 
 def _names(runs: list[dict[str, Any]]) -> list[str]:
-    """Without the folders that they share."""
+    """Return the runs' paths, without the folders that they share."""
     paths = [Path(run["run"]).absolute() for run in runs]
-    return [str(path.relative_to(os.path.commonpath([one.parent for one in paths]))) for path in paths]
+    shared = os.path.commonpath([path.parent for path in paths])
+    return [str(path.relative_to(shared)) for path in paths]
 
 
 def _with_interval(value: float, interval: list[float] | None, sign: str = "") -> str:

@@ -1,4 +1,4 @@
-"""An explanation as JSON, and as a self-contained page."""
+"""These functions show an explanation as JSON, and as a self-contained page."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ is_explanation_page = page_with("[^<]*", body='<header><h1>[^<]*</h1></header>\n
 
 
 def as_record(explanation: "Explanation", key_frames: int = 3) -> dict[str, Any]:
+    """Return what `vlp explain --json` prints: where each word peaks, and for a clip also when."""
     is_clip = len(explanation.times) > 1
     words = [
         {"word": word} | {name: round(value, 3) for name, value in peak._asdict().items() if is_clip or name != "time"}
@@ -22,7 +23,7 @@ def as_record(explanation: "Explanation", key_frames: int = 3) -> dict[str, Any]
 
 
 def for_the_page(explanation: "Explanation", key_frames: int = 3) -> dict[str, Any]:
-    """The record, with the frames, and each word's timeline and maps. A map runs from 0 to 99, row by row."""
+    """Return the record with the frames, and each word's timeline and maps. A map lists 0 to 99, row by row."""
     record = as_record(explanation, key_frames)
     for word, maps, timeline in zip(record["words"], explanation.maps, explanation.timelines, strict=True):
         flat = maps.reshape(len(maps), -1).astype(float)

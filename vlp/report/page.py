@@ -1,10 +1,11 @@
-"""Fills the page's template and writes it."""
+"""`write_report` writes a run's report. The other pages share its functions that fill and write a template."""
 
 import base64
 import io
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -14,7 +15,7 @@ from PIL import Image
 
 from vlp.outputs import Recogniser, begins_with, write_output
 from vlp.report.charts import draw_charts
-from vlp.report.examples import Example
+from vlp.tasks.results import Outline, Timeline
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 _HEADLINES = (
@@ -27,6 +28,20 @@ _LABELS = {
     "SODA_c_ROUGE-L": "SODA_c on ROUGE-L",
     "accuracy_with_wrong_image": "Accuracy with the wrong image",
 }
+
+
+@dataclass(frozen=True)
+class Example:
+    """A report shows this of one image, clip or long video: what the model wrote, beside the references."""
+
+    name: str
+    frames: Sequence[Image.Image]  # An image has one, a clip has several, and stored features have none.
+    prediction: str
+    references: Sequence[str]
+    score: float | None = None
+    question: str | None = None
+    outlines: Sequence[Sequence[Outline]] = ()  # These are the boxes to draw on each frame.
+    timeline: Timeline | None = None
 
 
 def write_report(
@@ -61,6 +76,7 @@ def write_report(
 
 
 def render(template: str, **values: Any) -> str:
+    """Return a template from `templates/`, filled with `values`, which are escaped."""
     templates = Environment(
         loader=PackageLoader("vlp.report"),
         autoescape=True,
@@ -75,7 +91,7 @@ def render(template: str, **values: Any) -> str:
 
 
 def write_page(path: Path, page: str) -> None:
-    write_output(path, page.encode(errors="replace"))  # file names need not be valid Unicode
+    write_output(path, page.encode(errors="replace"))  # File names need not be valid Unicode.
 
 
 def page_with(title: str, body: str = "") -> Recogniser:
@@ -85,12 +101,16 @@ def page_with(title: str, body: str = "") -> Recogniser:
 
 
 def headlines_first(scores: Mapping[str, Mapping[str, float]]) -> list[str]:
+    """Return the names of the metrics in any split, with the best known first."""
     metrics = [metric for split in scores.values() for metric in split]
     return list(dict.fromkeys([metric for metric in _HEADLINES if metric in metrics] + metrics))
 
 
 def label(key: str) -> str:
-    return _LABELS.get(key) or (key if key[:1].isupper() else key[:1].upper() + key[1:].replace("_", " "))
+    """Return the heading for a metric or a split. A name with a capital, such as SODA_c, stays as it is."""
+    if key in _LABELS:
+        return _LABELS[key]
+    return key if key[:1].isupper() else key[:1].upper() + key[1:].replace("_", " ")
 
 
 def _score(value: float | None) -> str:
@@ -102,8 +122,9 @@ def _score(value: float | None) -> str:
 
 
 def thumbnail(image: Image.Image, side: int) -> str:
-    small = image.convert("RGB")  # a copy
+    """Return the image as a `data:` URL, shrunk to at most `side` pixels each way."""
+    small = image.convert("RGB")  # This makes a copy, so the caller's image keeps its size.
     small.thumbnail((side, side))
     encoded = io.BytesIO()
-    small.save(encoded, "JPEG", quality=85, subsampling=0)  # full colour keeps small pictures sharp
+    small.save(encoded, "JPEG", quality=85, subsampling=0)  # Full colour resolution keeps small pictures sharp.
     return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
