@@ -15,7 +15,7 @@ from pkgutil import resolve_name
 from typing import NamedTuple
 
 from vlp.data.shards.redact import redacted_arguments, without_credentials
-from vlp.errors import UserError
+from vlp.errors import STOPPED_STATUS, RunInterrupted, UserError
 from vlp.version import __version__
 
 
@@ -58,6 +58,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(141)
     except (UserError, OSError) as error:
         sys.exit(f"error: {' '.join(without_credentials(str(error), arguments).split())}")
+    except RunInterrupted:
+        sys.exit(STOPPED_STATUS)
     except KeyboardInterrupt:
         sys.exit(130)
 

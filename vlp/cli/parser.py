@@ -4,9 +4,12 @@ import argparse
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_type_hints
+
+import docstring_parser
 
 from vlp.data.annotations.columns import NO_STYLE, Columns
+from vlp.decoding import Decoding
 from vlp.errors import UserError
 from vlp.outputs import Recogniser, claim
 
@@ -26,22 +29,18 @@ def positive(text: str | int) -> int:
 
 
 def add_search_flags(parser: argparse.ArgumentParser) -> None:
+    """Add a flag for each field of `Decoding`, with its type and the help that its docstring gives."""
     search = parser.add_argument_group("search", "The defaults are the model's own.")
-    search.add_argument("--beam_size", type=positive, help="1 is greedy search")
-    search.add_argument("--min_length", type=int, help="in tokens")
-    search.add_argument("--max_length", type=positive, help="in tokens")
-    search.add_argument("--length_penalty", type=float, help="above 0 favours longer captions")
-    search.add_argument("--no_repeat_ngram", type=int, help="no run of this many tokens comes twice")
-    search.add_argument("--sample", action="store_true", default=None, help="draw words at random")
-    search.add_argument("--temperature", type=float, help="for --sample")
-    search.add_argument("--top_k", type=int, help="for --sample")
-    search.add_argument("--top_p", type=float, help="for --sample")
+    helps = {entry.arg_name: entry.description for entry in docstring_parser.parse(Decoding.__doc__).params}
+    for name, kind in get_type_hints(Decoding).items():
+        if kind is bool:
+            search.add_argument(f"--{name}", action="store_true", default=None, help=helps.get(name))
+        else:
+            search.add_argument(f"--{name}", type=kind, help=helps.get(name))
 
 
 def decoding_flags(flags: argparse.Namespace) -> dict[str, Any]:
-    """Those that were given."""
-    from vlp.generation import Decoding
-
+    """Return the search flags that were given, by the names of `Decoding`'s fields."""
     return {entry.name: value for entry in fields(Decoding) if (value := getattr(flags, entry.name)) is not None}
 
 
