@@ -10,24 +10,24 @@ T = TypeVar("T")
 
 
 def may_change_on_resume(default: T) -> T:
-    """The default of a setting that leaves the run the same."""
-    return field(default=default, metadata={"free": True})
+    """Return a dataclass field with this default, for a setting that does not change what a run computes."""
+    return field(default=default, metadata={"may_change_on_resume": True})
 
 
 def fixed_settings(config: Any, prefix: str = "") -> dict[str, Any]:
-    """All the other settings, by their flags."""
+    """Return the settings that a resumed run must keep, by their flags."""
     found: dict[str, Any] = {}
     for entry in fields(config):
         value = getattr(config, entry.name)
         if is_dataclass(value):
             found |= fixed_settings(value, f"{prefix}{entry.name}.")
-        elif not entry.metadata.get("free"):
+        elif not entry.metadata.get("may_change_on_resume"):
             found[f"--{prefix}{entry.name}"] = value
     return found
 
 
 def within(low: float, high: float, prefix: str, config: object, *names: str) -> None:
-    """Refuse a setting that is out of range, by its flag. One that is not set passes."""
+    """Refuse a setting that is out of range, by its flag. A setting that is None passes."""
     for name in names:
         value = getattr(config, name)
         if value is not None and not low <= value <= high:

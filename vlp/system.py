@@ -17,16 +17,16 @@ from vlp.errors import BadSample, UserError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-STOP_FILE_VARIABLE = "VLP_STOP_FILE"  # names a file whose appearing asks a run to save and stop
+STOP_FILE_VARIABLE = "VLP_STOP_FILE"  # When the file that this names appears, a run saves and stops.
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, which under Slurm are fewer than the machine has."""
+    """Return the number of cores that this process may run on, which under Slurm are fewer than the machine has."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result | BadSample]:
-    """Each item's result or its fault, in order. Threads run only a little ahead, so memory stays bounded."""
+    """Yield each item's result or its fault, in order. Threads run only a little ahead, so memory stays bounded."""
 
     def attempt(item: Item) -> Result | BadSample:
         try:
@@ -47,20 +47,20 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterat
 def keep_freed_memory() -> None:
     """Have glibc reuse freed memory. By default it returns each large tensor to the kernel and faults it in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        trim_threshold, mmap_max = -1, -4  # These are from malloc.h.
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, 2**31 - 1)
 
 
 def cache_folder() -> Path:
-    """Where things that can be computed again are kept. Data folders are often read-only."""
+    """Return the folder for what can be computed again. It is not beside the data, which is often read-only."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "vlp"
     return Path(os.environ.get("VLP_CACHE") or default)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """After a crash at any moment, `path` has its old content or the new one."""
+    """Write a file so that, after a crash at any moment, it has either its old content or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{platform.node()}.{os.getpid()}")
     try:
@@ -81,9 +81,9 @@ def flush_to_disk(path: Path) -> None:
 
 
 def allow_many_open_files() -> None:
-    """The usual soft limit is 1,024, which a reader of many shards or a downloader passes."""
+    """Raise the soft limit on open files. The usual 1,024 is too few for many shards, or for a downloader."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, 2**16)  # macOS refuses more, whatever it says
+    wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, 2**16)  # macOS refuses more than 10,240.
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 

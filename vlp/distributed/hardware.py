@@ -27,7 +27,9 @@ def choose_device(local_rank: int) -> torch.device:
             raise _unusable_gpus(f"this torch {built_for}")
         return torch.device("cpu")
     if local_rank >= (count := torch.cuda.device_count()):
-        raise UserError(f"local rank {local_rank} has no GPU, since its node shows {count}; start one rank a GPU")
+        raise UserError(
+            f"local rank {local_rank} has no GPU, since its node shows {count}; start one rank for each GPU"
+        )
     device = torch.device("cuda", local_rank)
     try:
         torch.cuda.set_device(device)

@@ -25,20 +25,24 @@ _MOST_TOTALS = 32
 
 @dataclass(frozen=True)
 class World:
+    """This process's place among the ranks. Every rank must make the same calls, in the same order."""
+
     rank: int = 0
     size: int = 1
-    cores: int = 1  # this rank's share of its node
+    cores: int = 1  # This is the rank's share of its node.
     device: torch.device = torch.device("cpu")
-    hosts: Any = None  # a gloo group: agreeing through it never waits for a GPU
+    cpu_group: Any = None  # This is a gloo group, so agreeing through it never waits for a GPU.
     watchdog: Watchdog = field(default_factory=Watchdog)
 
     @classmethod
     def join(cls, threads: int | None = None, timeout: float = DEFAULT_TIMEOUT) -> "World":
+        """Choose the device and the threads, and connect to the ranks that the launcher's variables describe."""
         rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
         device = choose_device(int(os.environ.get("LOCAL_RANK", 0)))
         cores = max(1, usable_cores() // local_size)
-        torch.set_num_threads(threads or requested_threads() or (cores if device.type == "cpu" else 1))
+        default_threads = cores if device.type == "cpu" else 1
+        torch.set_num_threads(threads or requested_threads() or default_threads)
         keep_freed_memory()
         if rank:
             logging.getLogger("vlp").setLevel(logging.WARNING)
@@ -49,25 +53,26 @@ class World:
         return self.rank == 0
 
     def total(self, numbers: dict[str, float]) -> dict[str, float]:
-        """Each number summed over the ranks. A rank may leave out the last names, for which it gives 0."""
+        """Return each number summed over the ranks. A rank may leave out the last names, and then adds 0 to them."""
         if self.size == 1:
             return numbers
-        values = torch.tensor([*numbers.values(), *[0] * (_MOST_TOTALS - len(numbers))], dtype=torch.float64)
+        padding = [0] * (_MOST_TOTALS - len(numbers))
+        values = torch.tensor([*numbers.values(), *padding], dtype=torch.float64)
         with self._waiting():
-            distributed.all_reduce(values, group=self.hosts)
+            distributed.all_reduce(values, group=self.cpu_group)
         return dict(zip(numbers, values.tolist(), strict=False))
 
     def gather(self, items: list[T]) -> list[T]:
-        """Every rank's items, on every rank."""
+        """Return the items of all ranks, in the order of the ranks."""
         if self.size == 1:
             return items
         shares: list[Any] = [None] * self.size
         with self._waiting():
-            distributed.all_gather_object(shares, items, group=self.hosts)
+            distributed.all_gather_object(shares, items, group=self.cpu_group)
         return [item for share in shares for item in share]
 
     def run_on_main_process(self, work: Callable[[], T]) -> T:
-        """Rank 0 does the work, and every rank gets its result or its error."""
+        """Do the work on the main process only. Every rank returns its result, or raises its error."""
         if self.size == 1:
             return work()
         outcome: list[Any] = [None, None]
@@ -77,10 +82,11 @@ class World:
             except (UserError, OSError) as error:
                 outcome[1] = error
         with self._waiting():
-            distributed.broadcast_object_list(outcome, group=self.hosts, src=0)
-        if outcome[1]:
-            raise outcome[1]
-        return outcome[0]
+            distributed.broadcast_object_list(outcome, group=self.cpu_group, src=0)
+        result, failure = outcome
+        if failure:
+            raise failure
+        return result
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
@@ -93,12 +99,12 @@ class World:
 
 @cache
 def _connected(rank: int, size: int, device: torch.device, timeout: float) -> tuple[Any, Watchdog]:
-    """Ranks wait for each other through `hosts` for as long as the watchdog knows that all are alive."""
-    hosts = heartbeats = None
+    """Return the CPU group and a started watchdog. In that group, ranks wait for each other while all are alive."""
+    cpu_group = heartbeats = None
     if size > 1:
         start_process_group(device, timeout)
-        hosts = distributed.new_group(backend="gloo", timeout=timedelta(days=7))
+        cpu_group = distributed.new_group(backend="gloo", timeout=timedelta(days=7))
         heartbeats = distributed.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
     watchdog = Watchdog()
     watchdog.start(rank, timeout, heartbeats)
-    return hosts, watchdog
+    return cpu_group, watchdog

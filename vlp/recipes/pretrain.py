@@ -57,7 +57,7 @@ class PretrainConfig(RunConfig):
         within(0, 1, "--", self, "bidirectional_share", "patch_drop")
         at_least(0, "--", self, "contrastive")
         if self.model.decoder and self.bidirectional_share:
-            raise UserError(f"{self.model.decoder} reads only from left to right; add --bidirectional_share 0")
+            raise UserError(f"{self.model.decoder} is a causal model only; add --bidirectional_share 0")
 
 
 def pretrain(config: PretrainConfig) -> None:

@@ -28,29 +28,29 @@ def run_job(arguments: list[str]) -> None:
     if "SLURM_JOB_ID" not in os.environ or "SLURMD_NODENAME" not in os.environ:
         raise UserError("this runs within a Slurm job; submit launch/pretrain.sbatch or finetune.sbatch with `sbatch`")
     job = os.environ["SLURM_JOB_ID"]
-    notes = Path(f".vlp-job-{job}").resolve()  # they outlast a requeue
-    notes.mkdir(exist_ok=True)
-    stop_file = notes / "stop"
+    state_folder = Path(f".vlp-job-{job}").resolve()  # This outlasts a requeue.
+    state_folder.mkdir(exist_ok=True)
+    stop_file = state_folder / "stop"
     stop_file.unlink(missing_ok=True)
     signal.signal(signal.SIGUSR1, lambda *_: stop_file.touch())
-    signal.signal(signal.SIGTERM, lambda *_: None)  # on `scancel` the ranks get it too, and need time to save
+    signal.signal(signal.SIGTERM, lambda *_: None)  # On `scancel` the ranks get it too, and need time to save.
     status = _run_nodes(arguments, stop_file)
 
     steps_taken = stop_file.read_text() if stop_file.exists() else ""
     if status is None or (status == 0 and steps_taken):
-        _requeue(job, notes, fruitful=steps_taken not in ("", "0"))
+        _requeue(job, state_folder, saved_a_step=steps_taken not in ("", "0"))
         return
-    shutil.rmtree(notes)
+    shutil.rmtree(state_folder)
     if status:
         raise UserError(f"job {job} did not finish, and is not requeued; the log above says why")
 
 
 def _run_nodes(arguments: list[str], stop_file: Path) -> int | None:
-    """The exit status, or None if the run was asked to stop and is still busy when the time is all but up."""
+    """Return the run's exit status, or None if it was asked to stop and is still busy when the time is nearly up."""
     here = os.environ["SLURMD_NODENAME"]
     hosts = sorted(_scontrol("show", "hostnames").split(), key=lambda host: host != here)
     address = re.search(r"NodeAddr=(\S+)", _scontrol("show", "node", here))
-    with socket.socket() as reserved:  # while it is bound no other job is given this port, but torchrun can listen
+    with socket.socket() as reserved:  # While it is bound, no other job gets this port, but torchrun can listen.
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("", 0))
         rendezvous = [",".join(hosts), address[1] if address else here, str(reserved.getsockname()[1])]
@@ -82,19 +82,21 @@ def _all_gpus() -> list[str]:
 
 
 def _time_limit(stop_file: Path) -> float:
-    """Slurm states it from version 23.02. Before that, take the warning to come when the shipped scripts ask for it."""
+    """Return when the job ends. Slurm before 23.02 does not say, so there assume the shipped scripts' 180 s warning."""
     return float(os.environ.get("SLURM_JOB_END_TIME") or stop_file.stat().st_mtime + 180)
 
 
-def _requeue(job: str, notes: Path, fruitful: bool) -> None:
-    tally = notes / "fruitless"
-    fruitless = 0 if fruitful else 1 + (int(tally.read_text()) if tally.exists() else 0)
+def _requeue(job: str, state_folder: Path, saved_a_step: bool) -> None:
+    """Requeue the job, unless too many starts in a row have saved no step."""
+    count_file = state_folder / "fruitless"
+    earlier = int(count_file.read_text()) if count_file.exists() else 0
+    fruitless = 0 if saved_a_step else earlier + 1
     if fruitless >= MAX_FRUITLESS_STARTS:
-        shutil.rmtree(notes)
+        shutil.rmtree(state_folder)
         raise UserError(
             f"job {job} ran out of time {fruitless} times in a row with no step saved; give a longer --time"
         )
-    tally.write_text(str(fruitless))
+    count_file.write_text(str(fruitless))
     log.info("Requeueing job %s, which will go on from its last checkpoint", job)
     _scontrol("requeue", job)
 

@@ -17,28 +17,28 @@ class TrainConfig:
     """Training.
 
     Args:
-        epochs: Passes over the data.
-        steps: Optimiser steps, in place of epochs.
-        batch_size: Images or clips in a step, over all ranks.
+        epochs: The length of the run, in epochs.
+        steps: The length of the run in optimiser steps, in place of epochs.
+        batch_size: The global batch: the images or clips in one step, over all ranks.
         micro_batch_size: The most that one rank takes at once. Lower it if memory runs out; the step stays the same.
-        learning_rate: At the end of the warm-up. It then falls to zero along a cosine.
-        tower_rate: The vision tower's learning rate, as a share of that.
+        learning_rate: The peak rate, at the end of the warm-up. It then falls to zero along a cosine.
+        tower_rate: The vision encoder's learning rate, as a share of --train.learning_rate.
         warmup: The share of the run in which the rate rises from zero.
-        weight_decay: AdamW's, on matrices only.
-        beta2: AdamW's.
+        weight_decay: AdamW's weight decay, which applies to matrices only.
+        beta2: AdamW's decay rate for its second moment.
         max_grad_norm: Gradients are clipped to this norm.
-        precision: With auto, bf16 where the hardware has it.
-        zero_stage: In pretraining, 1 shares Adam's state among the ranks, and 2 the gradients too.
+        precision: The precision of the arithmetic. auto is bf16 where the hardware has it.
+        zero_stage: In pretraining, 1 shards Adam's state across the ranks, and 2 shards the gradients too.
         activation_checkpointing: Trade a third more arithmetic for far less memory.
-        compile: Use `torch.compile`. By default only on a GPU whose node has a compiler.
-        threads: For each rank. By default your OMP_NUM_THREADS, or the usable cores over the node's ranks.
-        max_bad_share: Stop when more of the samples than this are unreadable.
+        compile: Use `torch.compile`. By default it is used only on a GPU whose node has a compiler.
+        threads: Each rank's threads. The default is your OMP_NUM_THREADS, or the rank's share of the cores.
+        max_bad_share: Stop when more than this share of the samples is unreadable.
         timeout: The job ends when a rank is silent, or stuck on one batch, for this many seconds.
-        save_every: Steps between checkpoints. By default as often as costs 1% of the time, and at most once a minute.
-        keep_checkpoints: How many of the newest are kept.
+        save_every: Steps between checkpoints. By default, saving takes 1% of the time, at most once a minute.
+        keep_checkpoints: How many of the newest checkpoints are kept.
         log_every: Steps between lines in metrics.jsonl.
-        eval_every: Steps between validations. By default each pass, but at most 50 times. The last step is
-            always validated.
+        eval_every: Steps between validations. By default each epoch is validated, up to 50 times in a run. The last
+            step is always validated.
         tensorboard: Also log to TensorBoard, in the output folder.
         wandb: Also log to this Weights & Biases project.
     """
@@ -85,7 +85,7 @@ class TrainConfig:
 
 
 def _has_bf16() -> bool:
-    """Where bf16 is only emulated, it is several times slower than fp32."""
+    """Return whether the hardware has bf16. Emulated bf16 is several times slower than fp32."""
     if torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return HAS_BF16

@@ -1,4 +1,4 @@
-"""AdamW and its schedule."""
+"""AdamW and its learning-rate schedule."""
 
 import math
 from collections import defaultdict
@@ -12,17 +12,19 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def adamw(network: nn.Module, config: TrainConfig) -> torch.optim.AdamW:
+    """Return AdamW. Each group's `rate_share` is its share of the learning rate, and only matrices decay."""
     groups = defaultdict(list)
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
-            share = config.tower_rate if name.startswith("vision_encoder.") else 1.0
+            rate_share = config.tower_rate if name.startswith("vision_encoder.") else 1.0
             is_matrix = sum(size > 1 for size in parameter.shape) > 1 and not name.endswith("pos_embed")
-            groups[share, config.weight_decay if is_matrix else 0.0].append(parameter)
-    return torch.optim.AdamW(
-        [{"params": members, "share": share, "weight_decay": decay} for (share, decay), members in groups.items()],
-        betas=(0.9, config.beta2),
-        fused=True,
-    )
+            decay = config.weight_decay if is_matrix else 0.0
+            groups[rate_share, decay].append(parameter)
+    parameter_groups = [
+        {"params": parameters, "rate_share": rate_share, "weight_decay": decay}
+        for (rate_share, decay), parameters in groups.items()
+    ]
+    return torch.optim.AdamW(parameter_groups, betas=(0.9, config.beta2), fused=True)
 
 
 def start_at(optimizer: torch.optim.Optimizer, updates: int) -> None:
@@ -34,8 +36,9 @@ def start_at(optimizer: torch.optim.Optimizer, updates: int) -> None:
 
 
 def learning_rate(step: int, total: int, config: TrainConfig) -> float:
-    """For a step counted from 1. Neither the first nor the last is wasted on a rate of zero."""
+    """Return the rate of a step, counted from 1: a linear warm-up, then a cosine. No step has a rate of zero."""
     warmup = math.ceil(config.warmup * total)
     if step <= warmup:
         return config.learning_rate * step / warmup
-    return config.learning_rate * (1 + math.cos(math.pi * (step - warmup) / (total - warmup + 1))) / 2
+    angle = math.pi * (step - warmup) / (total - warmup + 1)
+    return config.learning_rate * (1 + math.cos(angle)) / 2

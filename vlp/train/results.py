@@ -31,8 +31,8 @@ _is_evaluation_report = page_with("[^<]*", body=r'<header>\s*<h1>[^<]*</h1>\s*<d
 _looks_like_results = begins_with(rb'\{\n "(train|val|test)": \{\n|\[\{"\w+_id": |\{"(version|results)": |(\[\]|\{\})$')
 
 
-def scores_of(outcomes: Mapping[Split, EvalResult]) -> dict[str, dict[str, float]]:
-    return {split: outcome.scores for split, outcome in outcomes.items() if outcome.scores}
+def scores_of(results: Mapping[Split, EvalResult]) -> dict[str, dict[str, float]]:
+    return {split: result.scores for split, result in results.items() if result.scores}
 
 
 def claim_evaluation(folder: Path, splits: Iterable[Split]) -> None:
@@ -42,16 +42,14 @@ def claim_evaluation(folder: Path, splits: Iterable[Split]) -> None:
         claim(path, partial(_is_from_evaluation, folder))
 
 
-def write_evaluation(
-    folder: Path, title: str, model: str, outcomes: Mapping[Split, EvalResult], splits: Splits
-) -> None:
+def write_evaluation(folder: Path, title: str, model: str, results: Mapping[Split, EvalResult], splits: Splits) -> None:
     """Write the results of `vlp evaluate`. Their receipt comes first, so that an interrupted command can run again."""
-    claim_evaluation(folder, outcomes)
+    claim_evaluation(folder, results)
     existing = [path for path in _json_paths(folder, get_args(Split)) if path.is_file()]
     earlier = [path.read_bytes() for path in existing if _is_from_evaluation(folder, path)]
-    digests = {_digest(content) for content in (*earlier, *_json_files(folder, outcomes).values())}
+    digests = {_digest(content) for content in (*earlier, *_json_files(folder, results).values())}
     write_atomically(folder / _RECEIPT, "\n".join(sorted(digests)).encode())
-    write_results(folder, title, {"Model": model}, outcomes, splits)
+    write_results(folder, title, {"Model": model}, results, splits)
 
 
 def _is_from_evaluation(folder: Path, path: Path) -> bool:
@@ -69,33 +67,35 @@ def _json_paths(folder: Path, splits: Iterable[Split]) -> list[Path]:
     return [*(folder / "predictions" / f"{split}.json" for split in splits), folder / _SCORES]
 
 
-def _json_files(folder: Path, outcomes: Mapping[Split, EvalResult]) -> dict[Path, bytes]:
-    predictions = [json.dumps(outcome.predictions).encode() for outcome in outcomes.values()]
-    scores = json.dumps(scores_of(outcomes), indent=1).encode()
-    return dict(zip(_json_paths(folder, outcomes), [*predictions, scores], strict=True))
+def _json_files(folder: Path, results: Mapping[Split, EvalResult]) -> dict[Path, bytes]:
+    predictions = [json.dumps(result.predictions).encode() for result in results.values()]
+    scores = json.dumps(scores_of(results), indent=1).encode()
+    return dict(zip(_json_paths(folder, results), [*predictions, scores], strict=True))
 
 
 def write_results(
-    folder: Path, title: str, facts: Mapping[str, str], outcomes: Mapping[Split, EvalResult], splits: Splits
+    folder: Path, title: str, facts: Mapping[str, str], results: Mapping[Split, EvalResult], splits: Splits
 ) -> None:
-    for path, content in _json_files(folder, outcomes).items():
+    """Write the predictions, the scores and the report. Its galleries are of the test split, if that has scores."""
+    for path, content in _json_files(folder, results).items():
         write_output(path, content)
-    shown = max(outcomes, key=lambda split: (bool(outcomes[split].scores), split == "test"))
+    shown = max(results, key=lambda split: (bool(results[split].scores), split == "test"))
     write_report(
         folder / _REPORT,
         title=title,
         facts=facts,
         history=read_history(folder),
-        scores=scores_of(outcomes),
-        intervals={split: outcome.intervals for split, outcome in outcomes.items()},
-        galleries=_galleries(outcomes[shown].scored, splits[shown]),
-        tables=outcomes[shown].tables,
+        scores=scores_of(results),
+        intervals={split: result.intervals for split, result in results.items()},
+        galleries=_galleries(results[shown].scored, splits[shown]),
+        tables=results[shown].tables,
     )
 
 
 def write_unscored(
     folder: Path, title: str, facts: Mapping[str, str], heading: str, captioned: list[tuple[Sample, str]]
 ) -> None:
+    """Write the report of a run that has no scores, with some captions under `heading`."""
     examples = [
         Example(str(sample.key), _thumbnails(sample.media), text, [caption.text for caption in sample.texts])
         for sample, text in captioned
@@ -104,29 +104,45 @@ def write_unscored(
     write_report(folder / _REPORT, title=title, facts=facts, history=history, galleries={heading: examples})
 
 
-def _galleries(marked: list[ScoredPrediction], samples: Sequence[Sample]) -> dict[str, list[Example]]:
-    ranked = sorted((one for one in marked if one.score is not None), key=lambda one: -(one.score or 0))
+def _galleries(predictions: list[ScoredPrediction], samples: Sequence[Sample]) -> dict[str, list[Example]]:
+    """Return the best predictions, the worst, and random ones from between them, by their headings."""
+    with_scores = [prediction for prediction in predictions if prediction.score is not None]
+    ranked = sorted(with_scores, key=lambda prediction: -(prediction.score or 0))
     count = min(_EACH_GALLERY, len(ranked) // 3)
-    middle = ranked[count : len(ranked) - count] or marked
-    chosen = {
+    middle = ranked[count : len(ranked) - count] or predictions
+    galleries = {
         "Random": random.Random(0).sample(middle, min(_EACH_GALLERY, len(middle))),
         "Best": ranked[:count],
         "Worst": ranked[::-1][:count],
     }
-    return {name: [_example(one, samples[one.place]) for one in ones] for name, ones in chosen.items() if ones}
+    return {
+        heading: [_example(prediction, samples[prediction.place]) for prediction in chosen]
+        for heading, chosen in galleries.items()
+        if chosen
+    }
 
 
-def _example(marked: ScoredPrediction, sample: Sample) -> Example:
-    """A clip is shown at the moments of its boxes, if it has any."""
-    moments = sorted({one.time for one in marked.outlines if one.time is not None})[:4]
-    frames = _thumbnails(sample.media, moments or even_times(10 if marked.timeline else 4))
-    outlines = [[one for one in marked.outlines if one.time == time] for time in moments] or [list(marked.outlines)]
-    texts = marked.prediction, marked.references, marked.score, marked.question
-    return Example(str(sample.key), frames, *texts, outlines if marked.outlines else (), marked.timeline)
+def _example(scored: ScoredPrediction, sample: Sample) -> Example:
+    """Return a prediction as the report shows it. A clip is shown at the moments of its boxes, if it has any."""
+    moments = sorted({outline.time for outline in scored.outlines if outline.time is not None})[:4]
+    frames = _thumbnails(sample.media, moments or even_times(10 if scored.timeline else 4))
+    outlines = [[outline for outline in scored.outlines if outline.time == moment] for moment in moments]
+    if scored.outlines and not moments:
+        outlines = [list(scored.outlines)]
+    return Example(
+        str(sample.key),
+        frames,
+        scored.prediction,
+        scored.references,
+        scored.score,
+        scored.question,
+        outlines,
+        scored.timeline,
+    )
 
 
 def _thumbnails(media: Media, at: Sequence[float] = tuple(even_times(4))) -> list[Image.Image]:
     try:
         return pictures(present(media), at, min_side=256)
-    except BadSample:  # a clip may be damaged between the frames that the model saw
+    except BadSample:  # A clip may be damaged between the frames that the model saw.
         return []

@@ -17,15 +17,15 @@ from vlp.train.optimizer import adamw, start_at
 
 
 class AccelerateEngine(Engine):
-    """Trained weights stay in fp32, and bf16 is autocast."""
+    """Trained weights stay in fp32, and bf16 comes from autocast."""
 
     def __init__(self, objective: Objective, config: TrainConfig, world: World, updates: int = 0) -> None:
         super().__init__(objective, config, world)
         threads = torch.get_num_threads()
         self._accelerator = _accelerator(world)
-        torch.set_num_threads(threads)
+        torch.set_num_threads(threads)  # Accelerate may have chosen another number.
         for parameter in objective.parameters():
-            if config.precision == "bf16" and not parameter.requires_grad:  # or autocast would round it at every call
+            if config.precision == "bf16" and not parameter.requires_grad:  # Autocast would round it at every call.
                 parameter.data = parameter.data.bfloat16()
         self._module = self._accelerator.prepare(objective)
         self.optimizer = adamw(objective.network, config)
@@ -34,8 +34,8 @@ class AccelerateEngine(Engine):
     def precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.world.device.type, torch.bfloat16, enabled=self.config.precision == "bf16")
 
-    def _backward(self, batch: Batch, scale: float, last: bool) -> dict[str, Tensor]:
-        with nullcontext() if last else self._accelerator.no_sync(self._module):
+    def _backward(self, batch: Batch, scale: float, is_last: bool) -> dict[str, Tensor]:
+        with nullcontext() if is_last else self._accelerator.no_sync(self._module):
             with self.precision():
                 sums = self._module(batch)
             (sums["loss"] * scale).backward()
@@ -59,7 +59,7 @@ class AccelerateEngine(Engine):
 
 
 def _accelerator(world: World) -> Accelerator:
-    # A tower's classifier, or the word head beside an answer head, takes no part.
+    # Some parameters get no gradient, such as a backbone's classifier, or the LM head beside an answer classifier.
     ddp = DistributedDataParallelKwargs(
         find_unused_parameters=True, gradient_as_bucket_view=True, broadcast_buffers=False
     )

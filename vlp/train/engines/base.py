@@ -16,40 +16,43 @@ from vlp.train.optimizer import MOMENTS
 
 
 class Engine(ABC):
-    """Takes optimiser steps, and gives and takes its state as whole fp32 tensors by parameter name."""
+    """An engine takes optimiser steps. It gives and takes its state as whole fp32 tensors, by parameter name."""
 
     optimizer: torch.optim.Optimizer
 
     def __init__(self, objective: Objective, config: TrainConfig, world: World) -> None:
         self.objective, self.config, self.world = objective, config, world
         self.trained = {name: value for name, value in objective.network.named_parameters() if value.requires_grad}
-        # Frozen weights and buffers may be rounded to bf16 for speed. What is saved is what came in.
+        # Frozen weights and buffers may be rounded to bf16 for speed. These originals are what is saved.
         state = objective.network.stored_weights() if world.is_main_process else {}
         self._constants = {name: value for name, value in state.items() if name not in self.trained}
 
     def step(self, batches: list[Batch], count: float, learning_rate: float) -> tuple[dict[str, Tensor], Tensor]:
-        """Descend on the loss over `count`, its count on all ranks. Returns this rank's sums, and the gradient's norm.
+        """Take one step on the mean loss, which is the sum over all ranks and micro-batches divided by `count`.
 
-        Where that norm is not finite, the weights and Adam's state stay as they were.
+        Return this rank's sum of each loss, and the gradient's norm. If that norm is not finite, the weights and Adam's
+        state stay as they were.
         """
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate * group["share"]
-        scale = self.world.size / max(count, 1)  # both engines average gradients over the ranks
+            group["lr"] = learning_rate * group["rate_share"]
+        scale = self.world.size / max(count, 1)  # Both engines average gradients over the ranks.
         sums: dict[str, Any] = {}
         for index, batch in enumerate(self.world.watchdog.watched(batches)):
-            for name, value in self._backward(batch.to(self.world.device), scale, index == len(batches) - 1).items():
+            is_last = index == len(batches) - 1
+            for name, value in self._backward(batch.to(self.world.device), scale, is_last).items():
                 sums[name] = sums.get(name, 0) + value.detach()
         return sums, self._update()
 
     def precision(self) -> AbstractContextManager[Any]:
-        """The context in which to call the network."""
+        """Return the context in which to call the network."""
         return nullcontext()
 
     def weights(self) -> dict[str, Tensor]:
-        """Every rank must ask; rank 0 gets them."""
+        """Return the weights on the main process, and nothing elsewhere. Every rank must call this."""
         return self._constants | self._collect(None)
 
     def moments(self) -> dict[str, Tensor]:
+        """Return Adam's moments on the main process, and nothing elsewhere. Every rank must call this."""
         return {f"{name}.{key}": value for key in MOMENTS for name, value in self._collect(key).items()}
 
     def load_moments(self, moments: Mapping[str, Tensor]) -> None:
@@ -62,17 +65,20 @@ class Engine(ABC):
         return {name: value.detach().cpu().contiguous() for name, value in whole if self.world.is_main_process}
 
     @abstractmethod
-    def _backward(self, batch: Batch, scale: float, last: bool) -> dict[str, Tensor]: ...
+    def _backward(self, batch: Batch, scale: float, is_last: bool) -> dict[str, Tensor]:
+        """Accumulate one micro-batch's gradient, times `scale`, and return its sum of each loss."""
 
     @abstractmethod
-    def _update(self) -> Tensor: ...
+    def _update(self) -> Tensor:
+        """Clip the gradient and update the weights. Return the gradient's norm before clipping."""
 
     @abstractmethod
     def _whole(self, parameter: nn.Parameter, moment: str | None) -> Tensor:
-        """One of its moments, or with None its fp32 value."""
+        """Return one of a parameter's moments, or with None its fp32 value, gathered from all ranks."""
 
     @abstractmethod
-    def _set_moment(self, parameter: nn.Parameter, moment: str, value: Tensor) -> None: ...
+    def _set_moment(self, parameter: nn.Parameter, moment: str, value: Tensor) -> None:
+        """Set one of a parameter's moments from its whole value."""
 
 
 EngineType = Callable[[Objective, TrainConfig, World, int], Engine]
