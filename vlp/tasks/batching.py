@@ -66,6 +66,8 @@ def single_image(image: Any) -> Media:
 
 def as_media(image: Any) -> Media:
     """Return what a caller gave as an image, a clip or features. Raise `BadSample` if it is none of these."""
+    if isinstance(image, np.generic):  # A path out of a NumPy array would otherwise pass for an array of pixels.
+        image = image.item()
     if not isinstance(image, _MEDIA_TYPES):
         given = "None" if image is None else f"a value of type {type(image).__name__}"
         raise BadSample(f"{given} is not an image; give a path, bytes, a PIL image, a NumPy array or a torch tensor")

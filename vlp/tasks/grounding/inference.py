@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vlp.data.media.sources import Clip, Media, by_suffix, present, size_of
+from vlp.data.media.sources import Clip, Media, present, size_of
 from vlp.data.media.tensors import Inputs, VisualFeatures
 from vlp.data.records import Box
 from vlp.data.text.sequences import longest_prompt
 from vlp.errors import UserError
 from vlp.generation.programs import run_programs
 from vlp.metrics.grounding import iou
-from vlp.tasks.batching import in_batches, or_raise
+from vlp.tasks.batching import as_media, in_batches, or_raise
 from vlp.tasks.bundle import ModelBundle
 from vlp.tasks.grounding.head import BoxHead
 from vlp.tasks.grounding.programs import BoxPrograms, PhraseSpan, PredictedBox
@@ -57,7 +57,7 @@ class Canvas(NamedTuple):
 
     @classmethod
     def of(cls, media: Media) -> "Canvas":
-        shown = present(by_suffix(media))
+        shown = present(as_media(media))
         return cls(*size_of(shown), shown.duration if isinstance(shown, Clip) else None)
 
     def scaled(self, region: Region) -> Region:
