@@ -52,13 +52,13 @@ def test_a_word_peaks_on_its_thing(model, word, x, y):
 
 class Changing(Clip):
     def frames(self, at, min_side):
-        return [picture(red=(0, 0)) if 0.5 < moment < 0.75 else picture(blue=(3, 3)) for moment in at]
+        return [picture(red=(1, 2)) if 0.5 < moment < 0.75 else picture(blue=(3, 0)) for moment in at]
 
 
 def test_in_a_clip_it_peaks_when_its_thing_is_there(model):
     explanation = model.explain(Changing(), "red")
     assert 0.5 < explanation.peaks[0].time < 0.75
-    assert explanation.peaks[0].x < 0.25
+    assert explanation.peaks[0][:2] == pytest.approx((0.375, 0.625), abs=0.125)  # This is the red square's own cell.
     assert [0.5 < explanation.times[frame] < 0.75 for frame in explanation.key_frames(3)] == [True] * 3
 
 
