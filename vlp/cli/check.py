@@ -11,7 +11,6 @@ import numpy as np
 from tqdm import tqdm
 
 from vlp.cli.parser import Parser
-from vlp.data.shards.listing import find_shards
 from vlp.data.shards.redact import redacted
 from vlp.errors import UserError
 from vlp.outputs import claim
@@ -33,7 +32,9 @@ def main(arguments: list[str]) -> None:
     flags = _parse(arguments)
     claim(flags.output, page_with(_TITLE))
 
-    from vlp.data.shards.check import Findings, inspect, repeated_keys  # This imports torch, unlike `--help`.
+    # These import torch, for which `--help` and a mistyped flag should not wait.
+    from vlp.data.shards.check import Findings, inspect, repeated_keys
+    from vlp.data.shards.listing import find_shards
 
     pattern = "::".join(flags.shards)
     shards = find_shards(pattern)
