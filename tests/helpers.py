@@ -252,12 +252,19 @@ def two_ranks(*arguments, **variables):
 
 @contextmanager
 def serving(*flags, cwd=None):
+    """Yield the address of a `vlp serve`. If it does not end on SIGTERM, fail with the stacks of its threads."""
+    variables = environment(PYTHONFAULTHANDLER="1")
     command = [BIN / "vlp", "serve", "--port=0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment(), cwd=cwd) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=variables, cwd=cwd) as process:
         try:
             yield next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
         finally:
             process.terminate()
+            try:
+                process.communicate(timeout=60)
+            except subprocess.TimeoutExpired:
+                process.send_signal(signal.SIGABRT)
+                raise AssertionError(f"the server ignored SIGTERM:\n{process.communicate()[1]}") from None
 
 
 def wait_until_gone(processes):
