@@ -245,7 +245,8 @@ def test_flow_features_and_the_interpretive_loss(vlp_command, tmp_path):
     for kind in ("rgb", "flow"):
         (tmp_path / kind).mkdir()
     for number in range(24):
-        np.save(tmp_path / "rgb" / f"{number}.npy", np.ones((4, 6)))
+        # Equal files would count as copies of one clip.
+        np.save(tmp_path / "rgb" / f"{number}.npy", np.ones((4, 6)) + 1e-5 * number)
         np.save(tmp_path / "flow" / f"{number}.npy", np.eye(3)[[number % 2] * 7])
         rows.append(f"{number}.mp4,{('red circle', 'blue square')[number % 2]}")
     (tmp_path / "clips.csv").write_text("\n".join(["file,caption", *rows]))
