@@ -50,7 +50,7 @@ def first_batch(folder: str, share_of_epoch: float) -> None:
     """Time the first batch of one of 8 ranks, with `base`'s batch size and no cache but the operating system's."""
     before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
     source = ShardSource(list_shards(f"{folder}/{{00000..{SHARDS - 1:05d}}}.tar"), 1024, seed=0)
-    captions = CaptionProcessor(Tokenizer.spelling([]), 40)
+    captions = CaptionProcessor(Tokenizer.from_texts([]), 40)
     loader = Loader(source, ImageProcessor(224), captions, 1024, Share(128, rank=3, ranks=8), augment=True)
     first = int(share_of_epoch * loader.schedule.steps_per_epoch)
     steps = loader.steps(first, first + 100)
