@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 import shutil
 from functools import partial
 
@@ -170,7 +171,7 @@ def test_the_feature_cache_changes_nothing_and_is_never_stale(finetune, tmp_path
         log = finetune(
             "--model.freeze_tower=true", "--data.cache", tmp_path / "cache", *more, "--output", tmp_path / name
         ).err
-        return [int(line.split()[6]) for line in log.splitlines() if line.startswith("Computing")]
+        return [int(count) for count in re.findall(r"^Computing .* of (\d+) samples", log, re.MULTILINE)]
 
     assert run("no room", "--data.cache_gb=0") == []
     assert run("first") == [13, 5]

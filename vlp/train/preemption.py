@@ -35,6 +35,7 @@ class StopRequest:
     @contextmanager
     def listening(self) -> Iterator[None]:
         """Take signals as requests to stop. Python allows that only on the main thread, so elsewhere do nothing."""
+        handlers: dict[int, Callable[[int, object], None]]
         handlers = dict.fromkeys((signal.SIGINT, signal.SIGTERM, signal.SIGUSR1), self._note_signal)
         handlers[signal.SIGALRM] = self._vote_while_fetching
         before = {number: signal.signal(number, handler) for number, handler in handlers.items() if self._has_signals}
