@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from vlp.data.files import FEATURE_SUFFIXES, Folder, Found, coco_number, holds_any, suffixes_under, without_stand_ins
 from vlp.data.media.features import Features, RegionTable, with_flow
 from vlp.data.media.sources import Deferred, Media, by_suffix, present, unreadable
+from vlp.data.names import path_endings
 from vlp.data.records import CaptionRecord, Split
 from vlp.data.rules import CURRENT_RULES, FIRST_RULES
 from vlp.data.sample import Sample
@@ -122,7 +123,7 @@ def _search_table(
                 return table.path / name
         return BadSample(f"{table.path} has no line for it")
 
-    by_file = {file: find(coco_number(file), Path(file).stem, file) for file in files}
+    by_file = {file: find(coco_number(file), *path_endings(file)) for file in files}
     if rules != FIRST_RULES:
         by_file = without_stand_ins(by_file)
     paths = _by_either_name([find(key) for key in ids], [by_file[file] for file in files], rules)

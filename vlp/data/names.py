@@ -41,13 +41,13 @@ class Names:
             return self._by_text[name]
         if self._numbered and name.isdecimal():  # A number is never a file's name here: image 5 need not be "5.jpg".
             return self._by_text.get(str(int(name)))
-        for ending in _endings(name):
+        for ending in path_endings(name):
             if len(ids := self._by_file.get(ending, ())) == 1:
                 return min(ids)
         return None if self._numbered else self._by_text.get(PurePosixPath(name).stem)
 
 
-def _endings(file: str) -> Iterator[str]:
+def path_endings(file: str) -> Iterator[str]:
     """Yield ever shorter ends of a path: a/b/c.jpg, b/c.jpg, c.jpg and c."""
     path = PurePosixPath(file.replace("\\", "/"))
     yield from ("/".join(path.parts[start:]) for start in range(len(path.parts)))

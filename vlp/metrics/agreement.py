@@ -8,12 +8,16 @@ from vlp.extras import require
 
 
 def correlations(scores: Sequence[float], ratings: Sequence[Sequence[float]]) -> dict[str, float]:
-    """Each of a caption's ratings is a row of its own. Kendall's is tau-c, as is usual for these few grades."""
+    """Return Spearman's and Kendall's correlations between a metric's scores and people's ratings.
+
+    Each of a caption's ratings is a row of its own. Kendall's is tau-c, as is usual where there are few grades.
+    """
     require("scipy", "agreement", extra="metrics")
     from scipy import stats
 
-    ours, theirs = np.repeat(scores, list(map(len, ratings))), np.concatenate(ratings)
+    by_metric = np.repeat(scores, list(map(len, ratings)))
+    by_people = np.concatenate(ratings)
     return {
-        "spearman": float(stats.spearmanr(ours, theirs).statistic),
-        "kendall": float(stats.kendalltau(ours, theirs, variant="c").statistic),
+        "spearman": float(stats.spearmanr(by_metric, by_people).statistic),
+        "kendall": float(stats.kendalltau(by_metric, by_people, variant="c").statistic),
     }

@@ -9,20 +9,21 @@ import numpy as np
 
 from vlp.errors import UserError, some
 from vlp.metrics.bleu import bleu, bleu_counts
+from vlp.metrics.bootstrap import bootstrap, interval
 from vlp.metrics.cider import Cider
 from vlp.metrics.ngrams import Comparison
 from vlp.metrics.ptb import tokenize
 from vlp.metrics.rouge import rouge_l
 
 Id = TypeVar("Id", bound=Hashable)
-Pair = tuple[str, str]  # a tokenised candidate and its one reference
+Pair = tuple[str, str]  # This is a tokenised candidate and its one reference.
 
 NAMES = ("BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "ROUGE-L", "CIDEr")
 
 
 @dataclass(frozen=True, eq=False)
 class CaptionScores(Generic[Id]):
-    """Scores × 100, by name."""
+    """A system's scores × 100, by metric: `overall` for the corpus, and `per_image`."""
 
     ids: Sequence[Id]
     bleu_counts: np.ndarray  # [images, 9]
@@ -38,15 +39,15 @@ class CaptionScores(Generic[Id]):
         return {id_: dict(zip(NAMES, row, strict=True)) for id_, row in zip(self.ids, rows.tolist(), strict=True)}
 
     def intervals(self, resamples: int = 1000, seed: int = 0) -> dict[str, tuple[float, float]]:
-        """95% bootstrap intervals over the images. CIDEr keeps the whole set's document frequencies."""
-        random, images = np.random.default_rng(seed), len(self.ids)
-        draws = (np.bincount(random.integers(images, size=images), minlength=images) for _ in range(resamples))
-        bounds = np.percentile([self._of_corpus(draw) for draw in draws], [2.5, 97.5], axis=0)
+        """Return 95% bootstrap intervals over the images. CIDEr keeps the whole set's document frequencies."""
+        bounds = interval(bootstrap(self._of_corpus, np.ones(len(self.ids)), resamples, seed))
         return {name: (low, high) for name, (low, high) in zip(NAMES, bounds.T.tolist(), strict=True)}
 
     def _of_corpus(self, copies: np.ndarray) -> np.ndarray:
-        """The scores of a corpus with so many `copies` of each image. BLEU is no mean: it comes from summed counts."""
-        return 100 * np.hstack([bleu(copies @ self.bleu_counts), copies @ self.rouge_and_cider / copies.sum()])
+        """Return the scores of a corpus that has so many `copies` of each image."""
+        corpus_bleu = bleu(copies @ self.bleu_counts)  # BLEU is not a mean: it comes from the summed counts.
+        means = copies @ self.rouge_and_cider / copies.sum()
+        return 100 * np.hstack([corpus_bleu, means])
 
 
 def score_captions(predictions: Mapping[Id, str], references: Mapping[Id, Sequence[str]]) -> CaptionScores[Id]:
@@ -59,7 +60,7 @@ def score_captions(predictions: Mapping[Id, str], references: Mapping[Id, Sequen
 
 
 def score_apart(groups: Sequence[Sequence[Pair]]) -> np.ndarray:
-    """[groups, NAMES], × 100: each group's scores as if it were the whole corpus, for CIDEr's frequencies too."""
+    """Score each group as if it were the whole corpus, for CIDEr's frequencies too. Return [groups, NAMES], × 100."""
     if not groups:
         return np.zeros((0, len(NAMES)))
     sizes = np.array(list(map(len, groups)))
@@ -72,14 +73,16 @@ def score_apart(groups: Sequence[Sequence[Pair]]) -> np.ndarray:
     comparison = Comparison(*zip(*tagged, strict=True))
     rouge = [rouge_l(candidate, [reference]) for pairs in groups for candidate, reference in pairs]
     cider = Cider(comparison.references, documents=sizes.repeat(sizes))(comparison)
-    sums = np.add.reduceat(np.column_stack([bleu_counts(comparison), rouge, cider]), np.cumsum(sizes) - sizes)
-    return 100 * np.hstack([bleu(sums[:, :-2]), sums[:, -2:] / sizes[:, None]])
+    group_starts = np.cumsum(sizes) - sizes
+    counts = np.add.reduceat(bleu_counts(comparison), group_starts)
+    means = np.add.reduceat(np.column_stack([rouge, cider]), group_starts) / sizes[:, None]
+    return 100 * np.hstack([bleu(counts), means])
 
 
 def tokenized(
     predictions: Mapping[Id, str], references: Mapping[Id, Sequence[str]]
 ) -> tuple[list[str], list[list[str]]]:
-    """Each prediction and its references, in the order of `predictions`."""
+    """Return the tokenised predictions and their tokenised references, in the order of `predictions`."""
     if not predictions:
         raise UserError("there are no captions to score")
     if unmatched := [id_ for id_ in predictions if not references.get(id_)]:

@@ -7,44 +7,49 @@ import numpy as np
 from vlp.metrics.ngrams import ORDERS, Comparison, Ngrams, Sentences
 from vlp.metrics.ptb import tokenize
 
-SIGMA = 6.0  # of the penalty on a difference in length, in words
-END = "<END>"  # tokens are lower case, so no caption can spell it
+SIGMA = 6.0  # This is the width, in words, of the Gaussian penalty on a difference in length.
+END = "<END>"  # Tokens are lower case, so no caption can spell this.
 
 
 class Cider:
     """CIDEr-D with the document frequencies of `corpus`, in which an image's references are one document."""
 
     def __init__(self, corpus: Sentences, documents: np.ndarray | None = None) -> None:
-        """Where it is several corpora with one sentence an image, `documents` has the size of each image's own."""
+        """Count the document frequencies.
+
+        `corpus` may be several corpora that share no n-gram and have one sentence an image. Then `documents` gives, for
+        each image, the size of the corpus that it is in.
+        """
         self._images, self._documents = len(corpus.per_image), documents
         self._frequencies = {order: corpus.images_with(order) for order in ORDERS}
 
     def __call__(self, comparison: Comparison) -> np.ndarray:
-        """[candidates], from 0 to 10."""
+        """Return each candidate's score, from 0 to 10."""
         similarity = np.mean([self._similarity(comparison, order) for order in ORDERS], axis=0)
         return 10 * similarity / comparison.references.per_image[comparison.candidates.image]
 
     def _similarity(self, comparison: Comparison, order: int) -> np.ndarray:
-        """Each candidate's clipped and penalised cosine with its references, summed over them."""
+        """Return each candidate's clipped and length-penalised cosine with its references, summed over them."""
         overlap = comparison.overlaps[order]
-        ours, our_norm = self._weights(overlap.candidates, order, overlap.in_candidate)
-        theirs, their_norm = self._weights(overlap.references, order, overlap.in_reference)
-        cosine_terms = np.minimum(ours, theirs) * theirs / (our_norm * their_norm)
+        in_candidate, candidate_norm = self._weights(overlap.candidates, order, overlap.in_candidate)
+        in_reference, reference_norm = self._weights(overlap.references, order, overlap.in_reference)
+        cosine_terms = np.minimum(in_candidate, in_reference) * in_reference / (candidate_norm * reference_norm)
 
         candidate = overlap.candidates.sentence[overlap.in_candidate]
         reference = overlap.references.sentence[overlap.in_reference]
         gap = comparison.candidates.length[candidate] - comparison.references.length[reference]
-        return np.bincount(candidate, cosine_terms * np.exp(-(gap**2) / (2 * SIGMA**2)), len(comparison.candidates))
+        length_penalty = np.exp(-(gap**2) / (2 * SIGMA**2))
+        return np.bincount(candidate, cosine_terms * length_penalty, len(comparison.candidates))
 
     def _weights(self, ngrams: Ngrams, order: int, shared: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The TF-IDF weights of the `shared` entries, and the norms of the sentences that they are in."""
+        """Return the TF-IDF weights of the `shared` entries, and the norms of the sentences that they are in."""
         documents = self._images if self._documents is None else self._documents[ngrams.sentence]
         weight = ngrams.count * np.log(documents / self._frequency(ngrams.key, order))
         norm = np.sqrt(np.bincount(ngrams.sentence, weight**2))
         return weight[shared], np.where(norm > 0, norm, 1)[ngrams.sentence[shared]]
 
     def _frequency(self, key: np.ndarray, order: int) -> np.ndarray:
-        """An n-gram that the corpus lacks counts as seen once."""
+        """Return each n-gram's document frequency. One that the corpus lacks counts as seen once."""
         known, images = self._frequencies[order]
         if not len(known):
             return np.ones(len(key))
@@ -67,7 +72,7 @@ class CiderReward:
         ended: Sequence[Sequence[bool]],
         references: Sequence[Sequence[str]],
     ) -> np.ndarray:
-        """[images, samples], from 0 to 10. `ended` is false for a sample that was cut off at the length limit."""
+        """Return rewards from 0 to 10, [images, samples]. `ended` is false for a sample cut off at the length limit."""
         samples = [
             [_words(caption, end) for caption, end in zip(captions, ends, strict=True)]
             for captions, ends in zip(candidates, ended, strict=True)

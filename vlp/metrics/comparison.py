@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from vlp.errors import UserError
+from vlp.formats import format_version
+from vlp.metrics.bootstrap import bootstrap, interval
 
 FORMAT_VERSION = 1
 SUMMARY = "summary.json"
@@ -15,54 +17,69 @@ RESAMPLES = 10_000
 
 
 def compare(runs: Sequence[Path], split: str | None = None) -> dict[str, Any]:
-    """Each run's figures, and its difference from the first in the score that they were trained for."""
-    summaries = list(map(_read, runs))
-    shared = [
-        name for name in ([split] if split else ("test", "val")) if all(name in one["splits"] for one in summaries)
-    ]
-    if not shared:
-        raise UserError(f"not all of these runs have scores on {split or 'the same split'}")
-    split, first = shared[0], summaries[0]
+    """Return each run's scores, and its difference from the first run in the metric that they were trained for."""
+    summaries = list(map(_read_summary, runs))
+    split = _shared_split(summaries, split)
+    metric, baseline = summaries[0]["metric"], summaries[0]["splits"][split]
     rows: list[dict[str, Any]] = []
     for run, summary in zip(runs, summaries, strict=True):
-        own, baseline = summary["splits"][split], first["splits"][split]
-        if (summary["metric"], own["truth"]) != (first["metric"], baseline["truth"]):
+        result = summary["splits"][split]
+        if (summary["metric"], result["truth"]) != (metric, baseline["truth"]):
             raise UserError(f"{run} and {runs[0]} were not scored on the same {split} data, so they do not compare")
-        items = np.array(own["items"])
-        # Where a score is not the plain mean of its items', their spread is laid around it.
-        spread = np.percentile(_resampled_means(items), [2.5, 97.5]) - items.mean() + own["scores"][first["metric"]]
-        row = {name: value for name, value in summary.items() if name not in ("format_version", "metric", "splits")}
-        row |= {"scores": own["scores"], "intervals": {first["metric"]: spread.tolist()} | own["intervals"]}
-        row |= {"evaluated_per_second": own["samples_per_second"]}
-        rows.append({"run": str(run)} | row | (paired_test(items, np.array(baseline["items"])) if rows else {}))
-    return {"split": split, "metric": first["metric"], "items": len(items), "runs": rows}
+        row = _row(run, summary, split)
+        if rows:
+            row |= paired_test(np.array(result["items"]), np.array(baseline["items"]))
+        rows.append(row)
+    return {"split": split, "metric": metric, "items": len(baseline["items"]), "runs": rows}
 
 
 def paired_test(scores: np.ndarray, baseline: np.ndarray) -> dict[str, Any]:
-    """The paired bootstrap (Koehn 2004): the mean difference, its 95% interval, and a two-sided p-value."""
-    difference, means = float((scores - baseline).mean()), _resampled_means(scores - baseline)
-    as_extreme = int((np.abs(means - difference) >= abs(difference)).sum())
+    """Return the mean difference, its 95% interval and a two-sided p-value, by the paired bootstrap (Koehn 2004)."""
+    differences = scores - baseline
+    mean, resampled = float(differences.mean()), _resampled_means(differences)
+    as_extreme = int((np.abs(resampled - mean) >= abs(mean)).sum())
     return {
-        "difference": difference,
-        "difference_interval": np.percentile(means, [2.5, 97.5]).tolist(),
+        "difference": mean,
+        "difference_interval": interval(resampled).tolist(),
         "p": (1 + as_extreme) / (1 + RESAMPLES),
     }
 
 
+def _shared_split(summaries: Sequence[dict[str, Any]], wanted: str | None) -> str:
+    """Return the split to compare on: the `wanted` one, or else test or val, whichever all the runs have."""
+    for split in [wanted] if wanted else ["test", "val"]:
+        if all(split in summary["splits"] for summary in summaries):
+            return split
+    raise UserError(f"not all of these runs have scores on {wanted or 'the same split'}")
+
+
+def _row(run: Path, summary: dict[str, Any], split: str) -> dict[str, Any]:
+    """Return what the comparison shows of one run by itself."""
+    metric, result = summary["metric"], summary["splits"][split]
+    items = np.array(result["items"])
+    # A score need not be the plain mean of its items' scores, so their interval is moved to lie around it.
+    bounds = interval(_resampled_means(items)) - items.mean() + result["scores"][metric]
+    facts = {name: value for name, value in summary.items() if name not in ("format_version", "metric", "splits")}
+    return {
+        "run": str(run),
+        **facts,
+        "scores": result["scores"],
+        "intervals": {metric: bounds.tolist()} | result["intervals"],
+        "evaluated_per_second": result["samples_per_second"],
+    }
+
+
 def _resampled_means(items: np.ndarray) -> np.ndarray:
-    """Drawn as counts of each distinct value, which for VQA's 200,000 questions are a handful."""
-    random, (values, counts) = np.random.default_rng(0), np.unique(items, return_counts=True)
-    draws = (random.multinomial(len(items), counts / len(items), size=100) for _ in range(RESAMPLES // 100))
-    return np.concatenate([draw @ values for draw in draws]) / len(items)
+    values, counts = np.unique(items, return_counts=True)
+    return bootstrap(values.dot, counts, RESAMPLES) / len(items)
 
 
-def _read(run: Path) -> dict[str, Any]:
+def _read_summary(run: Path) -> dict[str, Any]:
     try:
         summary = json.loads((run / SUMMARY).read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         raise UserError(f"{run} has no {SUMMARY}; name the --output of a finished finetuning run") from None
     except ValueError:
         raise UserError(f"{run / SUMMARY} is damaged; copy it again") from None
-    if summary["format_version"] > FORMAT_VERSION:
-        raise UserError(f"{run} was written by a newer vlp (format {summary['format_version']}); upgrade vlp")
+    format_version(summary, FORMAT_VERSION, run)
     return summary

@@ -5,38 +5,49 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from vlp.data.text.plurals import singular
+
 LEAST_IOU = 0.5
-_PLURALS = {"men": "man", "women": "woman", "children": "child", "people": "person", "feet": "foot", "teeth": "tooth"}
+
+# This says, by noun, whether each phrase's box was right. None stands for a noun that the other side lacks.
+Hits = dict[str, list[bool | None]]
 
 
 class Named(NamedTuple):
+    """A box, and the noun of the phrase that it belongs to."""
+
     noun: str
     box: Sequence[float]
 
 
 class Reference(NamedTuple):
+    """A reference caption, and those of its nouns that have boxes."""
+
     words: Sequence[str]
     boxed: Sequence[Named]
 
 
-def iou(one: Sequence[float], other: Sequence[float]) -> float:
-    width, height = (max(0, min(one[axis + 2], other[axis + 2]) - max(one[axis], other[axis])) for axis in (0, 1))
-    areas = sum((box[2] - box[0]) * (box[3] - box[1]) for box in (one, other))
-    return width * height / (areas - width * height) if width * height else 0.0
+def iou(first: Sequence[float], second: Sequence[float]) -> float:
+    """Return the intersection over union of two boxes, each given as left, top, right and bottom."""
+    width = max(0, min(first[2], second[2]) - max(first[0], second[0]))
+    height = max(0, min(first[3], second[3]) - max(first[1], second[1]))
+    intersection = width * height
+    areas = sum((box[2] - box[0]) * (box[3] - box[1]) for box in (first, second))
+    return intersection / (areas - intersection) if intersection else 0.0
+
+
+def f1(precision: float, recall: float) -> float:
+    """Return the harmonic mean of precision and recall, on their scale."""
+    return float(2 * precision * recall / (precision + recall)) if precision else 0.0
 
 
 def noun_of(words: Sequence[str]) -> str:
-    """A phrase's class: its last word, in the singular. The paper takes a parser's lemma."""
-    word = words[-1].lower()
-    if word in _PLURALS or word.endswith(("ss", "us")):
-        return _PLURALS.get(word, word)
-    if word.endswith("ies"):
-        return word[:-3] + "y"
-    return word[:-2] if word.endswith(("sses", "ches", "shes", "xes")) else word.removesuffix("s")
+    """Return a phrase's class, which is its last word in the singular. The paper takes a parser's lemma instead."""
+    return singular(words[-1].lower())
 
 
 def grounding_accuracy(pairs: Iterable[tuple[Named, Sequence[float]]]) -> dict[str, float]:
-    """× 100, of given phrases and the boxes found for them: over all phrases, and as the mean over their classes."""
+    """Return the accuracy × 100 of the boxes found for given phrases: over all phrases, and as a mean over classes."""
     hits = defaultdict(list)
     for truth, box in pairs:
         hits[truth.noun].append(iou(truth.box, box) >= LEAST_IOU)
@@ -44,47 +55,54 @@ def grounding_accuracy(pairs: Iterable[tuple[Named, Sequence[float]]]) -> dict[s
 
 
 def grounding_f1(images: Iterable[tuple[Sequence[Named], Sequence[Reference]]]) -> dict[str, float]:
-    """× 100, of written captions: each image's phrases, and its references.
+    """Return F1 scores × 100 of generated captions. `images` has each image's generated phrases and its references.
 
     F1_all needs the right noun with the right box, and F1_loc asks only about the boxes of nouns that are right.
     """
-    precision: dict[str, list[bool | None]] = defaultdict(list)  # None is a noun that the other side lacks
-    recall: dict[str, list[bool | None]] = defaultdict(list)
-    for written, references in images:
-        truths = [truth for reference in references for truth in reference.boxed]
-        said = {noun_of([word]) for reference in references for word in reference.words}
-        for phrase in written if truths else ():
-            hit = _hit(phrase, truths)
-            if hit is not None or phrase.noun not in said:  # a true word that nobody drew a box for is no mistake
-                precision[phrase.noun].append(hit)
-        for truth in truths:
-            recall[truth.noun].append(_hit(truth, list({one.noun: one for one in reversed(written)}.values())))
+    generated, annotated = _hits(images)
+    generated = {noun: hits for noun, hits in generated.items() if noun in annotated}
+    classes = len(annotated)
     scores = {}
-    for name in ("all", "loc"):
-        both = [
-            {
-                noun: [bool(hit) for hit in hits if name == "all" or hit is not None]
-                for noun, hits in side.items()
-                if noun in recall
-            }
-            for side in (precision, recall)
-        ]
-        scores[f"F1_{name}"] = _f1(*(_by_class(side, len(recall)) for side in both))
-        scores[f"F1_{name}_by_phrase"] = _f1(*map(_by_phrase, both))
+    for name, wrong_nouns_count in (("F1_all", True), ("F1_loc", False)):
+        precision, recall = _counted(generated, wrong_nouns_count), _counted(annotated, wrong_nouns_count)
+        scores[name] = 100 * f1(_by_class(precision, classes), _by_class(recall, classes))
+        scores[f"{name}_by_phrase"] = 100 * f1(_by_phrase(precision), _by_phrase(recall))
     return scores
 
 
-def _hit(phrase: Named, others: Sequence[Named]) -> bool | None:
-    return max((iou(phrase.box, one.box) >= LEAST_IOU for one in others if one.noun == phrase.noun), default=None)
+def _hits(images: Iterable[tuple[Sequence[Named], Sequence[Reference]]]) -> tuple[Hits, Hits]:
+    """Return the hits of the generated phrases, for precision, and those of the annotated phrases, for recall."""
+    generated: Hits = defaultdict(list)
+    annotated: Hits = defaultdict(list)
+    for phrases, references in images:
+        truths = [truth for reference in references for truth in reference.boxed]
+        if not truths:
+            continue
+        mentioned = {noun_of([word]) for reference in references for word in reference.words}
+        for phrase in phrases:
+            hit = _hit(phrase, truths)
+            if hit is not None or phrase.noun not in mentioned:  # A true noun that nobody drew a box for is no mistake.
+                generated[phrase.noun].append(hit)
+        first_of_each_noun = {phrase.noun: phrase for phrase in reversed(phrases)}
+        for truth in truths:
+            annotated[truth.noun].append(_hit(truth, first_of_each_noun.values()))
+    return generated, annotated
 
 
-def _by_class(hits: Mapping[str, Sequence[bool]], classes: int) -> float:
-    return sum(fmean(own) for own in hits.values() if own) / max(1, classes)
+def _hit(phrase: Named, others: Iterable[Named]) -> bool | None:
+    """Return whether one of `others` has the phrase's noun and box, or None if none of them has its noun."""
+    same_noun = (other for other in others if other.noun == phrase.noun)
+    return max((iou(phrase.box, other.box) >= LEAST_IOU for other in same_noun), default=None)
 
 
-def _by_phrase(hits: Mapping[str, Sequence[bool]]) -> float:
-    return sum(map(sum, hits.values())) / max(1, sum(map(len, hits.values())))
+def _counted(by_noun: Hits, wrong_nouns_count: bool) -> dict[str, list[bool]]:
+    """Return the hits, with each noun that the other side lacks either counted as a miss or left out."""
+    return {noun: [bool(hit) for hit in hits if wrong_nouns_count or hit is not None] for noun, hits in by_noun.items()}
 
 
-def _f1(precision: float, recall: float) -> float:
-    return 200 * precision * recall / (precision + recall) if precision else 0.0
+def _by_class(by_noun: Mapping[str, Sequence[bool]], classes: int) -> float:
+    return sum(fmean(hits) for hits in by_noun.values() if hits) / max(1, classes)
+
+
+def _by_phrase(by_noun: Mapping[str, Sequence[bool]]) -> float:
+    return sum(map(sum, by_noun.values())) / max(1, sum(map(len, by_noun.values())))

@@ -13,7 +13,7 @@ from vlp.metrics.captions import Id, Pair, tokenized
 
 
 def meteor(predictions: Mapping[Id, str], references: Mapping[Id, Sequence[str]]) -> tuple[float, dict[Id, float]]:
-    """METEOR 1.5 × 100 of raw captions: overall, and for each image."""
+    """Return METEOR 1.5 × 100 of raw captions, overall and for each image."""
     overall, each = Meteor().score(*_numbered(predictions, references))
     return 100 * overall, {id_: 100 * score for id_, score in zip(predictions, each, strict=True)}
 
@@ -29,18 +29,22 @@ class Meteor:
         self._scorer = meteor.Meteor()
 
     def __call__(self, pairs: Sequence[Pair]) -> tuple[float, list[float]]:
-        return self.score(*({number: [pair[side]] for number, pair in enumerate(pairs)} for side in (1, 0)))
+        """Return the score of the pairs as one corpus, and each pair's score."""
+        candidates = {number: [candidate] for number, (candidate, _) in enumerate(pairs)}
+        references = {number: [reference] for number, (_, reference) in enumerate(pairs)}
+        return self.score(references, candidates)
 
     def score(self, references: dict[int, Any], candidates: dict[int, Any]) -> tuple[float, list[float]]:
         try:
             return self._scorer.compute_score(references, candidates)
         except (OSError, ValueError) as error:
-            self._scorer.lock.release()  # it stays held after a failure, and the destructor would wait for it for ever
+            # The lock stays held after a failure, and the destructor would wait for it for ever.
+            self._scorer.lock.release()
             raise UserError("METEOR's Java program stopped; check that `java` runs and has 2 GB of memory") from error
 
 
 def spice(predictions: Mapping[Id, str], references: Mapping[Id, Sequence[str]]) -> tuple[float, dict[Id, float]]:
-    """SPICE × 100 of raw captions: overall, and for each image."""
+    """Return SPICE × 100 of raw captions, overall and for each image."""
     if lack := lacking("SPICE"):
         raise UserError(lack)
     from pycocoevalcap.spice import get_stanford_models as parser
@@ -57,7 +61,7 @@ def spice(predictions: Mapping[Id, str], references: Mapping[Id, Sequence[str]])
 
 
 def lacking(metric: str) -> str | None:
-    """What to install for it, if anything."""
+    """Return a line that says what to install for a metric, or None if it can run."""
     if line := remedy("pycocoevalcap", metric, extra="java-metrics"):
         return line
     if shutil.which("java") is None:
@@ -66,6 +70,6 @@ def lacking(metric: str) -> str | None:
 
 
 def _numbered(predictions: Mapping[Id, str], references: Mapping[Id, Sequence[str]]) -> tuple[dict[int, Any], ...]:
-    """References and candidates by position, since SPICE sorts its results by id."""
+    """Return the tokenised references and candidates, keyed by position, since SPICE sorts its results by id."""
     candidates, truths = tokenized(predictions, references)
     return dict(enumerate(truths)), {position: [candidate] for position, candidate in enumerate(candidates)}

@@ -17,7 +17,7 @@ _WORD_MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 @dataclass(frozen=True)
 class Ngrams:
-    """One entry for each distinct n-gram of each sentence."""
+    """The n-grams of one order, as parallel arrays with an entry for each distinct n-gram of each sentence."""
 
     key: np.ndarray
     sentence: np.ndarray
@@ -45,19 +45,21 @@ class Sentences:
         return len(self.length)
 
     def ngrams(self, order: int) -> Ngrams:
+        """Count the n-grams of one order in each sentence."""
         key, sentence = self._occurrences(order)
         by_value, is_new = _sorted_runs(_tagged(key, sentence))
         chosen = by_value[is_new]
         return Ngrams(key[chosen], sentence[chosen], count=np.bincount(np.cumsum(is_new) - 1))
 
     def images_with(self, order: int) -> tuple[np.ndarray, np.ndarray]:
-        """Every n-gram's key, sorted, and how many images have it in some sentence."""
+        """Return every n-gram's key, sorted, and how many images have that n-gram in some sentence."""
         key, sentence = self._occurrences(order)
         by_value, is_new = _sorted_runs(_tagged(key, self.image[sentence]))
         key = key[by_value[is_new]]
         return np.unique(key, return_counts=True)
 
     def _occurrences(self, order: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the key and the sentence of every occurrence of an n-gram."""
         starts = max(len(self._word) - order + 1, 0)
         key = self._word[:starts]
         for offset in range(1, order):
@@ -68,7 +70,7 @@ class Sentences:
 
 @dataclass(frozen=True)
 class Overlap:
-    """The n-grams of one order, and each pair of entries where a candidate and one of its references have the same."""
+    """The n-grams of one order, and the pairs of entries that a candidate shares with one of its references."""
 
     candidates: Ngrams
     references: Ngrams
@@ -96,7 +98,7 @@ class Comparison:
 
 
 def equal_pairs(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Every (i, j) with left[i] == right[j], as two arrays."""
+    """Return every (i, j) with left[i] == right[j], as two arrays."""
     by_value = np.argsort(right)
     ordered = right[by_value]
     first = np.searchsorted(ordered, left)
@@ -112,17 +114,20 @@ def _hash(word: str) -> int:
 
 
 def _owners(sizes: np.ndarray) -> np.ndarray:
-    """[2, 0, 1] -> [0, 0, 2]"""
+    """Return the group of each member, given the groups' sizes: [2, 0, 1] -> [0, 0, 2]."""
     return np.repeat(np.arange(len(sizes), dtype=np.uint32), sizes)
 
 
 def _tagged(key: np.ndarray, owner: np.ndarray) -> np.ndarray:
-    """Keys that are equal only within one sentence or image. They sort as the keys do, which speeds up look-ups."""
+    """Return keys that are equal only within one sentence or image. They sort as `key` does, which speeds look-ups."""
     return key + owner
 
 
 def _sorted_runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The order that sorts `values`, and where in it a new value begins. `np.unique` sorts stably, which is slow."""
+    """Return the order that sorts `values`, and where in that order a new value begins.
+
+    `np.unique` would do this with a stable sort, which is slower.
+    """
     by_value = np.argsort(values)
     ordered = values[by_value]
     is_new = np.ones(len(values), dtype=bool)

@@ -10,12 +10,12 @@ from vlp.metrics.unspaced import has_unspaced_script, split_characters
 # The benchmark lists brackets too, but in capitals, and looks for them after lower-casing. So they stay.
 PUNCTUATION = frozenset({"", "'", "''", "`", "``", ".", "?", "!", ",", ":", ";", "-", "--", "..."})
 
-# Where a rule can see past a space: "1 1/2", "No. 5", "plan B. The", ". . .", "<a b>", a last "B."
+# A rule can look past a space in "1 1/2", "No. 5", "plan B. The", ". . .", "<a b>" and a final "B.".
 _CROSSES_A_SPACE = re.compile(r"[\d.)<](?:\s+[\d.A-Z]|(?<=<)|(?<=[A-Z]\.)\s*$)")
 
 
 def tokenize(caption: str) -> str:
-    """Return the caption's tokens with single spaces between them. One that holds a space has a no-break one.
+    """Return the caption's tokens, joined by single spaces. A space inside a token becomes a no-break space.
 
     In a script that is written without spaces, such as Chinese or Thai, each character is a token.
     """
@@ -25,6 +25,7 @@ def tokenize(caption: str) -> str:
 
 
 def _spaced_tokens(caption: str) -> str:
+    """Tokenise text that has spaces. That is done word by word, with a cache, unless a rule may look past a space."""
     if _CROSSES_A_SPACE.search(caption):
         return _tokens(" ".join(caption.splitlines()) + "\n")
     return " ".join(filter(None, map(_word_tokens, caption.split())))
@@ -43,12 +44,14 @@ def _tokens(text: str) -> str:
 
 
 def _scan(text: str) -> Iterator[str]:
+    """Yield the text's tokens. At each position the rule with the longest match wins."""
     position = 0
     while position < len(text):
-        found = [] if text[position].isspace() else [(m, rule) for rule in RULES if (m := rule.match(text, position))]
+        rules = () if text[position].isspace() else RULES
+        found = [(match, rule) for rule in rules if (match := rule.match(text, position))]
         if found:
             match, rule = max(found, key=lambda pair: pair[0].end())
             yield rule.spell(match[1])
             position = match.end(1)
-        else:  # a space, or a character that is dropped, such as an emoji
+        else:  # This is a space, or a character that is dropped, such as an emoji.
             position += 1

@@ -15,7 +15,7 @@ class Rule:
 
 
 def _any_case(words: str) -> str:
-    """A pattern for any of the space-separated `words`, longest first."""
+    """Return a pattern for any of the space-separated `words` in any letter case, the longest first."""
     return f"(?i:{'|'.join(map(re.escape, sorted(words.split(), key=len, reverse=True)))})"
 
 
@@ -52,19 +52,20 @@ def _plain_fraction(token: str) -> str:
     return unicodedata.normalize("NFKC", token).replace("⁄", "/")
 
 
-_NOT_LETTERS = r"\W_²³¹¼½¾\u2070-\u209f\u2150-\u2182\u2460-\u2bff\U00010000-\U0010ffff"  # Python's \w has these
+# Python's \w matches these too, but they are no letters here.
+_NOT_LETTERS = r"\W_²³¹¼½¾\u2070-\u209f\u2150-\u2182\u2460-\u2bff\U00010000-\U0010ffff"
 LETTER = rf"[^\d{_NOT_LETTERS}]"
 ALPHANUMERIC = f"[^{_NOT_LETTERS}]"
 _MARK = r"[\xad\u02c2-\u036f\u0591-\u05bd\u064b-\u065e\u0900-\u094e\u0e31-\u0e3a\u0e47-\u0e4e]"
 _ACCENT = f"{_MARK}|&[aeiouAEIOU](?:acute|grave|uml);"
 _RUN = f"(?:{LETTER}|{_ACCENT})(?:{ALPHANUMERIC}|{_ACCENT})*"
-WORD = f"{_RUN}(?:[.!?]{_RUN})*"  # so a missing space after a full stop joins two words
+WORD = f"{_RUN}(?:[.!?]{_RUN})*"  # A missing space after a full stop joins two words.
 
 APOSTROPHE = "(?:['’\x92]|&apos;)"
 ANY_APOSTROPHE = "(?:['’\x92`‘‛\x91]|&apos;)"
 CLITIC = f"{APOSTROPHE}(?i:[smd]|re|ve|ll)"
 NOT = f"[nN]{ANY_APOSTROPHE}[tT]"
-FUSED = frozenset({"cannot", "gimme", "gonna", "gotta", "lemme", "wanna"})  # each is cut after three letters
+FUSED = frozenset({"cannot", "gimme", "gonna", "gotta", "lemme", "wanna"})  # Each is cut after three letters.
 
 _PART = f"(?:[dDlLoO]{ANY_APOSTROPHE}{ALPHANUMERIC})?{ALPHANUMERIC}+"
 COMPOUND = f"{_PART}(?:[-_‐‑]{_PART})*"
@@ -104,7 +105,7 @@ FILE_TYPE = _any_case(
     "sql tar txt wav x xml zip"
 )
 
-# The rule that covers the most text wins, counting what must follow it; of equals, the first.
+# The rule that covers the most text wins, counting what must follow it. In a tie, the first wins.
 RULES = (
     # Contractions
     Rule(f"(?={_any_case(' '.join(FUSED))})...", before="(?i:not|na|ta|me)"),
@@ -137,8 +138,8 @@ RULES = (
     Rule(r"(?:\d{1,4}[- \xa0])?\d{1,4}(?:\\?/|⁄)\d{1,4}"),
     Rule("[¼½¾⅓⅔]", spell=_plain_fraction),
     Rule(rf"{APOSTROPHE}\d\d", before=r"\s"),
-    Rule(
-        r"(?:\(\d{2,3}\)[ \xa0]?|\+{0,2}(?:\d{2,4}[- \xa0])?\d{2,4}[- \xa0])\d{3,4}[- \xa0]?\d{3,5}",  # telephone
+    Rule(  # This is a telephone number.
+        r"(?:\(\d{2,3}\)[ \xa0]?|\+{0,2}(?:\d{2,4}[- \xa0])?\d{2,4}[- \xa0])\d{3,4}[- \xa0]?\d{3,5}",
         spell=_name_parentheses,
     ),
     Rule(r"[A-Z]*\$|[cCfF]#|[cC]\+\+"),
@@ -147,7 +148,7 @@ RULES = (
     Rule("¢", spell=lambda _: "cents"),
     # Abbreviations
     Rule("[A-Za-z]", before=rf"\.\s+(?:{SENTENCE_OPENER}|{TAG})\s"),
-    # Stanford's looks into the next caption here. Where captions have capitals, most begin with a sentence opener.
+    # Stanford's tokenizer looks into the next caption here. Most captions with capitals begin with a sentence opener.
     Rule("[A-Z]", before=r"\.\s*\n"),
     Rule(rf"(?:{AFTER_A_NAME})\.", before=r"[\s\S]{0,2}"),
     Rule(rf"(?:{TITLE}|{INITIALS}|[A-Za-z])\."),

@@ -1,4 +1,4 @@
-"""Reads any system's results file, and finds the image or question that each result is about."""
+"""Reading any system's results file, and finding the image or question that each result is about."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ _IMAGE_KEYS = ("image_id", "video_id", "file")
 
 
 def read_caption_results(path: Path, files: Mapping[Id, str], subset: bool = False) -> dict[Id, str]:
-    """Captions by image. `files` has the id and file of every image in the references.
+    """Return the caption of each image. `files` has the id and file of every image in the references.
 
     With `subset`, results for other images are named and left out, not refused.
     """
@@ -25,7 +25,7 @@ def read_caption_results(path: Path, files: Mapping[Id, str], subset: bool = Fal
 
 
 def read_caption_sets(path: Path) -> list[list[str]]:
-    """The captions of each image, where an image may have several."""
+    """Return each image's captions, from a file in which an image may have several."""
     sets = defaultdict(list)
     for name, caption in _read(path, _IMAGE_KEYS, "caption"):
         sets[name].append(caption)
@@ -33,11 +33,12 @@ def read_caption_sets(path: Path) -> list[list[str]]:
 
 
 def read_answer_results(path: Path, ids: Sequence[Id], subset: bool = False) -> dict[Id, str]:
-    """Answers by question. `ids` has every question in the annotations."""
+    """Return the answer to each question. `ids` has every question in the annotations."""
     return _identified(path, _read(path, ("question_id",), "answer"), Names(dict.fromkeys(ids, "")), subset)
 
 
 def _identified(path: Path, results: Sequence[tuple[str, str]], names: Names, subset: bool) -> dict[Id, str]:
+    """Return each result's text under the references' id for it. Unknown and repeated ids are refused."""
     found, unknown = [], []
     for name, text in results:
         if (id_ := names.find(name)) is None:
@@ -55,6 +56,7 @@ def _identified(path: Path, results: Sequence[tuple[str, str]], names: Names, su
 
 
 def _read(path: Path, id_keys: Sequence[str], text_key: str) -> list[tuple[str, str]]:
+    """Return each result's id and text. The id is in the first of `id_keys` that the result has."""
     results = []
     for number, record in enumerate(_records(path), start=1):
         fields = record if isinstance(record, dict) else {}
@@ -77,7 +79,7 @@ def _records(path: Path) -> list[Any]:
 
 
 def _as_text(value: object) -> str | None:
-    """Ids and answers may be numbers, which a data frame writes as 139.0."""
+    """Return an id or an answer as text, or None if it is neither text nor a number. A data frame's 139.0 is "139"."""
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     return str(value) if type(value) in (str, int, float) else None

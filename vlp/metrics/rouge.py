@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-BETA = 1.2  # how much more recall weighs than precision
+BETA = 1.2  # Recall weighs this much more than precision.
 
 
 def rouge_l(candidate: str, references: Sequence[str]) -> float:
-    """From 0 to 1, for tokenised sentences."""
-    words = candidate.split(" ")  # not at no-break spaces: unlike BLEU and CIDEr, it takes "1 1/2" as one word
+    """Return ROUGE-L of a tokenised sentence, from 0 to 1."""
+    # A no-break space splits nothing: unlike BLEU and CIDEr, ROUGE-L takes "1 1/2" as one word.
+    words = candidate.split(" ")
     places = _places(words)
     precision = recall = 0.0
     for reference in references:
@@ -19,7 +20,7 @@ def rouge_l(candidate: str, references: Sequence[str]) -> float:
 
 
 def _places(words: Sequence[str]) -> dict[str, int]:
-    """Each word's positions, as the bits of a number."""
+    """Return each word's positions, as the bits of a number."""
     places: dict[str, int] = {}
     for position, word in enumerate(words):
         places[word] = places.get(word, 0) | 1 << position
@@ -27,7 +28,10 @@ def _places(words: Sequence[str]) -> dict[str, int]:
 
 
 def _longest_common_subsequence(places: dict[str, int], length: int, other: Sequence[str]) -> int:
-    """A row of the usual table is one number here, with a zero bit wherever the row steps up."""
+    """Return the length of the longest common subsequence, by a bit-parallel algorithm.
+
+    A row of the usual table is one number here, with a zero bit wherever the row steps up.
+    """
     row = all_ones = (1 << length) - 1
     for word in other:
         if word in places:

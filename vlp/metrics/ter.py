@@ -7,12 +7,14 @@ from vlp.metrics.captions import Id, tokenized
 
 
 def ter(predictions: Mapping[Id, str], references: Mapping[Id, Sequence[str]]) -> tuple[float, dict[Id, float]]:
-    """× 100, overall and for each image. Lower is better."""
+    """Return TER × 100, overall and for each image. Lower is better."""
     require("sacrebleu", "TER", extra="metrics")
     from sacrebleu.metrics import TER
 
     candidates, truths = tokenized(predictions, references)
     metric = TER()
-    each = [metric.sentence_score(candidate, own) for candidate, own in zip(candidates, truths, strict=True)]
-    overall = 100 * sum(one.num_edits for one in each) / max(1e-9, sum(one.ref_length for one in each))
-    return overall, {id_: one.score for id_, one in zip(predictions, each, strict=True)}
+    results = list(map(metric.sentence_score, candidates, truths))
+    edits = sum(result.num_edits for result in results)
+    reference_length = sum(result.ref_length for result in results)
+    per_image = {id_: result.score for id_, result in zip(predictions, results, strict=True)}
+    return 100 * edits / max(1e-9, reference_length), per_image

@@ -27,8 +27,9 @@ def split_characters(text: str, split_rest: Callable[[str], list[str]] = str.spl
     """
     if not has_unspaced_script(text):
         return split_rest(text)
-    text = text.replace("\uff0e", ".")  # a full-width decimal point is part of its number
-    text = _OTHER_WIDTH.sub(lambda run: unicodedata.normalize("NFKC", run[0]), _PUNCTUATION.sub(" ", text))
+    text = text.replace("\uff0e", ".")  # A full-width decimal point is part of its number.
+    text = _PUNCTUATION.sub(" ", text)
+    text = _OTHER_WIDTH.sub(lambda run: unicodedata.normalize("NFKC", run[0]), text)
     tokens = []
     for place, part in enumerate(_CHARACTER.split(unicodedata.normalize("NFC", text))):
         is_character = place % 2 == 1

@@ -12,8 +12,8 @@ from vlp.errors import UserError, some
 
 Id = TypeVar("Id", bound=Hashable)
 
-ENOUGH_PEOPLE = 3  # an answer is wholly right if so many gave it
-LONGEST_LIST = 7  # more answers than this are a poll even if no two are the same
+ENOUGH_PEOPLE = 3  # An answer is wholly right if this many people gave it.
+LONGEST_LIST = 7  # More answers than this are a poll, even if no two are the same.
 
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
 _ARTICLES = frozenset({"a", "an", "the"})
@@ -77,13 +77,16 @@ def score_answers(predictions: Mapping[Id, str], truths: Mapping[Id, Truth]) -> 
 
 
 def soft_scores(answers: Sequence[str], blanks: int = 0) -> dict[str, float]:
-    """What each distinct one of `answers`, spelled as given, would score as the prediction: from 0 to 1."""
+    """Return what each distinct answer, spelled as given, would score as the prediction, from 0 to 1."""
     return {answer: _accuracy(answer, answers, blanks) for answer in dict.fromkeys(answers)}
 
 
 @lru_cache(maxsize=1 << 17)
 def normalize_answer(text: str) -> str:
-    """Lower case, with no punctuation or articles, digits for number words and apostrophes in contractions."""
+    """Return an answer as the official script compares it.
+
+    That is in lower case, with no punctuation or articles, digits for number words, and apostrophes in contractions.
+    """
     words = (_DIGITS.get(word, word) for word in _without_punctuation(_trimmed(text)).lower().split())
     return " ".join(_RESPELLED.get(word, word) for word in words if word not in _ARTICLES)
 
@@ -94,8 +97,10 @@ def _accuracy(prediction: str, answers: Sequence[str], blanks: int) -> float:
     if not blanks and _lists_right_answers(len(answers), distinct):
         return float(_normal_but_not_empty(prediction) in map(_normal_but_not_empty, answers))
     unanimous = distinct == 1 and not blanks
-    spell = _trimmed if unanimous else normalize_answer  # officially, "Yes" is wrong where all ten said "yes"
-    people, matches = len(answers) + blanks, list(map(spell, answers)).count(spell(prediction))
+    spell = _trimmed if unanimous else normalize_answer  # Officially, "Yes" is wrong where all ten said "yes".
+    people = len(answers) + blanks
+    matches = list(map(spell, answers)).count(spell(prediction))
+    # The person who is left out either gave the predicted answer or did not.
     without_a_match = matches * min(matches - 1, ENOUGH_PEOPLE)
     without_another = (people - matches) * min(matches, ENOUGH_PEOPLE)
     return (without_a_match + without_another) / (ENOUGH_PEOPLE * people)
@@ -111,12 +116,15 @@ def _trimmed(text: str) -> str:
 
 
 def _normal_but_not_empty(text: str) -> str:
-    """Keeps the option "A" apart from a blank."""
+    """Normalise an answer, but keep one that would vanish, so that the option "A" differs from a blank."""
     return normalize_answer(text) or _trimmed(text).lower().removesuffix(".")
 
 
 def _without_punctuation(text: str) -> str:
-    """A mark becomes a space, but vanishes if it stands beside one somewhere or the text has a number like 1,000."""
+    """Replace punctuation by spaces, and drop each full stop that is no decimal point.
+
+    A punctuation mark vanishes instead if it stands beside a space somewhere, or if the text has a number like 1,000.
+    """
     has_thousands = re.search(r"\d,\d", text)
     replacements = {
         ord(mark): "" if has_thousands or f"{mark} " in text or f" {mark}" in text else " " for mark in _PUNCTUATION

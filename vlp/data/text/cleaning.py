@@ -4,10 +4,13 @@ import io
 import re
 from collections.abc import Callable, Collection, Iterable
 
-_PLACEHOLDER = re.compile(r"<PERSON>(?:\s+<PERSON>)*")  # CC12M's stand-in for a name
-_LOOSE_MARK = re.compile(r" (?=(?:[.,;:!?%]+|n't|'(?:s|re|ve|ll|d|m))(?: |$))")
+from vlp.data.text.plurals import REGULAR_ENDINGS
+
+_PLACEHOLDER = re.compile(r"<PERSON>(?:\s+<PERSON>)*")  # CC12M puts this in place of a name.
+_SPACE_BEFORE_PUNCTUATION = re.compile(r" (?=(?:[.,;:!?%]+|n't|'(?:s|re|ve|ll|d|m))(?: |$))")
 
 _CJK = "\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
+# Each pattern finds spaces that WordPiece adds. A comment shows the text with them taken out.
 _JOINS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
@@ -25,8 +28,8 @@ _JOINS = [
 
 
 def clean(caption: str) -> str:
-    """One line, without Conceptual Captions' placeholders or the spaces that tokenising left (`a dog .`)."""
-    return _LOOSE_MARK.sub("", " ".join(_PLACEHOLDER.sub("person", caption).split()))
+    """Return a caption on one line, without CC12M's placeholders or the spaces that tokenising left (`a dog .`)."""
+    return _SPACE_BEFORE_PUNCTUATION.sub("", " ".join(_PLACEHOLDER.sub("person", caption).split()))
 
 
 def split_lines(text: str) -> list[str]:
@@ -35,21 +38,25 @@ def split_lines(text: str) -> list[str]:
 
 
 def rejoin(words: str) -> str:
-    """Undo WordPiece's habit of putting spaces around every mark."""
+    """Remove the spaces that WordPiece puts around all punctuation."""
     for pattern, replacement in _JOINS:
         words = pattern.sub(replacement, words)
     return words
 
 
 def word_pattern(words: Iterable[str], plurals: bool = True) -> re.Pattern[str]:
-    """Finds any of these words or phrases, whole and in any case. Scripts with no spaces have no whole words."""
+    """Return a pattern for any of these words or phrases, whole and in any case.
+
+    Chinese and Japanese have no word boundaries, so in them a match may begin and end anywhere.
+    """
     choices = "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
     letter = f"[^\\W{_CJK}]"
-    return re.compile(f"((?<!{letter})(?:{choices}){'(?:e?s)?' * plurals}(?!{letter}))", re.IGNORECASE)
+    ending = f"(?:{'|'.join(REGULAR_ENDINGS)})?" if plurals else ""
+    return re.compile(f"((?<!{letter})(?:{choices}){ending}(?!{letter}))", re.IGNORECASE)
 
 
 def mentions(labels: Collection[str]) -> Callable[[str], set[str]]:
-    """Gives those of the lower-case `labels` that a text names, in the singular or with a plural's ending."""
+    """Return a function that gives those of the lower-case `labels` that a text names, in the singular or plural."""
     pattern = word_pattern(labels)
-    by_form = {label + ending: label for ending in ("es", "s", "") for label in labels}
+    by_form = {label + ending: label for ending in (*REGULAR_ENDINGS, "") for label in labels}
     return lambda text: {by_form[form] for form in pattern.findall(text.lower()) if form in by_form}

@@ -14,11 +14,12 @@ _GENERATED_MARGIN = 8  # These tokens allow for the generated samples that were 
 
 
 def all_texts(samples: Iterable[Sample], texts_of: TextsOf) -> Iterator[str]:
+    """Yield every string in the samples' captions, questions or events."""
     return (text for sample in samples for record in sample.texts for text in texts_of(record))
 
 
 def longest_text(samples: Sequence[Sample], texts_of: TextsOf, tokenizer: Tokenizer) -> int:
-    """Return the number of tokens in the longest text. Of samples that are not in a list, it is an estimate."""
+    """Return the number of tokens in the longest text. For generated samples, it is an estimate."""
     if not isinstance(samples, list):
         return longest_text(list(islice(samples, _GENERATED_MEASURED)), texts_of, tokenizer) + _GENERATED_MARGIN
     longest = 0

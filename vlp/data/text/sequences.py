@@ -8,6 +8,8 @@ _LEAST_REPLY = 24  # A prompt must leave room for this many tokens.
 
 @dataclass(frozen=True, slots=True)
 class TokenSequence:
+    """One caption, question or other text, as the tokens that a model reads and the targets that it predicts."""
+
     tokens: list[int]
     targets: list[int]  # Each token has one, which may be `IGNORE_INDEX`.
     bidirectional: bool = False  # Otherwise the sequence is causal.
@@ -26,7 +28,7 @@ def prompted_sequence(prompt: list[int], targets: list[int]) -> TokenSequence:
 
 
 def whole_sequence(tokens: list[int]) -> TokenSequence:
-    """Return a bidirectional sequence for a head that reads it as a whole. Its one target only marks it for that head."""
+    """Return a bidirectional sequence for a head that reads all of it. Its one target only flags it for that head."""
     return TokenSequence(tokens, [0] + [IGNORE_INDEX] * (len(tokens) - 1), bidirectional=True)
 
 

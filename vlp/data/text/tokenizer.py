@@ -29,7 +29,7 @@ class Tokenizer:
         self._backend = tokenizers.Tokenizer.from_str(serialized)
         self._backend.no_padding()
         self._backend.no_truncation()
-        self._backend.encode_special_tokens = True  # a "[SEP]" in a caption is text
+        self._backend.encode_special_tokens = True  # A "[SEP]" in a caption is text.
         if isinstance(self._backend.model, models.WordPiece):
             self._backend.decoder = decoders.WordPiece(cleanup=False)
 
@@ -63,15 +63,15 @@ class Tokenizer:
         return self._backend.encode(text.encode(errors="replace").decode(), add_special_tokens=False).ids
 
     def caption(self, text: str) -> list[int]:
-        """The tokens of a caption as people or a data set wrote it."""
+        """Return the tokens of a raw caption, which is cleaned first."""
         return self.encode(clean(text[:MAX_CHARACTERS]))
 
     def word(self, word: str) -> list[int]:
-        """Its tokens in the middle of a caption, where a full stop has no space before it."""
+        """Return the tokens that a word has in the middle of a caption, where a full stop has no space before it."""
         return self.caption(f"a {word}")[len(self.encode("a")) :]
 
     def encode_known(self, text: str) -> list[int]:
-        """For text that the model is to write."""
+        """Return the tokens of a text that the model is to write, or raise if the vocabulary cannot spell it."""
         if not (tokens := self.encode(text)) or self.specials.unknown in tokens:
             raise UserError(f"this model's vocabulary cannot spell {text!r}")
         return tokens
@@ -81,7 +81,7 @@ class Tokenizer:
         return rejoin(text.removeprefix("##")) if isinstance(self._backend.model, models.WordPiece) else text
 
     def unwritable(self, vocabulary: int) -> list[int]:
-        """The tokens that decoding must never emit, out of a model's `vocabulary`, which may have spare rows."""
+        """Return the tokens that decoding must never emit. A model's `vocabulary` may be larger than this one."""
         added = [token for token, entry in self._backend.get_added_tokens_decoder().items() if entry.special]
         never = {*added, self.specials.start, self.specials.mask, self.specials.unknown, *range(len(self), vocabulary)}
         return sorted(never - {self.specials.end})
