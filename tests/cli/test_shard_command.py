@@ -10,7 +10,7 @@ import webdataset
 from PIL import Image
 
 from vlp.cli.shard import main
-from vlp.data.records import Captioned
+from vlp.data.records import Captioned, CaptionRecord
 from vlp.data.shards.writer import Encoded, to_jpeg, write_shards
 from vlp.errors import UserError
 from vlp.system import in_parallel
@@ -113,7 +113,7 @@ def test_an_unfinished_run_shows_no_shard_and_can_be_redone(table, tmp_path):
     output = tmp_path / "out"
 
     def interrupted():
-        yield from [Encoded(Captioned(1, "a.jpg", ("A dog",)), picture())] * 3
+        yield from [Encoded(Captioned(1, "a.jpg", (CaptionRecord("A dog"),)), picture())] * 3
         assert not list(output.rglob("*.tar"))  # what `kill -9` would leave
         raise KeyboardInterrupt
 

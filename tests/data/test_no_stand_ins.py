@@ -11,10 +11,10 @@ from helpers import write_clip
 
 from vlp.data.entries import located, with_flow_from
 from vlp.data.files import IMAGE_SUFFIXES, MEDIA_SUFFIXES, VIDEO_SUFFIXES, walk
-from vlp.data.long_videos import story_entries
 from vlp.data.media.sources import present
 from vlp.data.rules import CURRENT_RULES, FIRST_RULES
 from vlp.errors import BadSample
+from vlp.tasks.events.entries import event_entries
 
 
 def touch(root, *names):
@@ -113,11 +113,11 @@ def test_a_missing_long_video_keeps_its_place_only_in_the_test_split(tmp_path):
     subsets = {"there": "training", "lost": "training", "asked": "testing"}
     file = tmp_path / "youcook2.json"
     file.write_text(json.dumps({"database": {name: video | {"subset": subset} for name, subset in subsets.items()}}))
-    there, asked = story_entries(file, tmp_path)
+    there, asked = event_entries(file, tmp_path)
     assert (there.sample.key, asked.sample.key, asked.split) == ("there", "asked", "test")
     with pytest.raises(BadSample, match="missing or unreadable"):
         present(asked.sample.media)
-    assert [entry.sample.key for entry in story_entries(file, tmp_path, FIRST_RULES)] == ["there"]
+    assert [entry.sample.key for entry in event_entries(file, tmp_path, FIRST_RULES)] == ["there"]
 
 
 def test_a_heic_file_is_no_rival_under_the_first_rules(tmp_path):

@@ -46,7 +46,7 @@ def sharded(vlp_command, tmp_path):
     def run(table, *flags):
         output = tmp_path / f"shards{''.join(flags)}"
         vlp_command("shard", table, "--output", output, *flags)
-        return {f"{entry.sample.texts[0].removeprefix('picture ')}.png" for entry in in_shards(str(output))}
+        return {f"{entry.sample.texts[0].text.removeprefix('picture ')}.png" for entry in in_shards(str(output))}
 
     return run
 

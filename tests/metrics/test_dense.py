@@ -54,7 +54,8 @@ def test_groups_scored_apart_equal_each_scored_alone():
         for size in (1, 4, 2, 7)
     ]
     for row, pairs in zip(score_apart(groups), groups, strict=True):
-        alone = score_captions(dict(enumerate(one for one, _ in pairs)), dict(enumerate([one] for _, one in pairs)))
+        candidates, references = zip(*pairs, strict=True)
+        alone = score_captions(dict(enumerate(candidates)), dict(enumerate([text] for text in references)))
         np.testing.assert_allclose(row, [alone.overall[name] for name in NAMES], atol=1e-9)
 
 
@@ -75,7 +76,7 @@ def test_one_annotator_against_the_other(real_data, vlp_command, tmp_path):
         assert [scored(file, file)[name] for name in ("precision", "recall")] == [100, 100]
     videos = list(read_events(first).items())
     results = {
-        name: [{"timestamp": one[:2], "sentence": one.sentence} for one in video.events[::-1]]
+        name: [{"timestamp": event[:2], "sentence": event.sentence} for event in video.events[::-1]]
         for name, video in videos[::-1]
     }
     (tmp_path / "shuffled.json").write_text(json.dumps({"results": results}))
@@ -90,8 +91,8 @@ def test_soda_c_is_built_on_meteor():
 
 def test_real_annotations_are_mended_and_counted(real_data, caplog):
     videos = read_events(real_data / "dense" / "activitynet_train.json")
-    stories = fitted({name: (VideoEvents(one.duration, one.events),) for name, one in videos.items()}, "train")
-    assert all(0 <= one.start < one.end <= story.duration for (story,) in stories.values() for one in story.events)
+    mended = fitted({name: (VideoEvents(video.duration, video.events),) for name, video in videos.items()}, "train")
+    assert all(0 <= event.start < event.end <= video.duration for (video,) in mended.values() for event in video.events)
     assert "events with no length (2)" in caplog.text
     assert "cut short events that run past their video (31)" in caplog.text
 

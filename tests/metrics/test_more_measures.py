@@ -66,7 +66,7 @@ def test_clipscore_equals_open_clips_own_pass_and_chair_runs_on_coco(vlp_command
 
     coco = real_data / "coco"
     captions = json.loads((coco / "captions_val2017_50.json").read_text())["annotations"]
-    results = [captions[0], next(one for one in captions if one["image_id"] != captions[0]["image_id"])]
+    results = [captions[0], next(other for other in captions if other["image_id"] != captions[0]["image_id"])]
     results[1] = results[1] | {"caption": "a zebra holding a toothbrush"}
     (tmp_path / "results.json").write_text(json.dumps(results))
     vlp_command(

@@ -61,9 +61,11 @@ def test_empty_columns_after_a_single_answer_are_no_people(tmp_path):
     assert accuracy(read_questions(None, tmp_path / "answers.csv")[0]) == 100
 
 
-def test_training_targets_are_the_scores():
+def test_training_targets_are_the_scores(monkeypatch):
     logits = torch.tensor([[0.0, 1.0]])
-    network = SimpleNamespace(see=lambda inputs: None, answer_logits=lambda visual, text: logits)
+    network = SimpleNamespace(see=lambda inputs: None)
+    monkeypatch.setattr("vlp.tasks.vqa.objective.AnswerHead.of", lambda _: SimpleNamespace(answers=["red", "blue"]))
+    monkeypatch.setattr("vlp.tasks.vqa.objective.answer_logits", lambda *_: logits)
     question = Question(1, "a.jpg", "Colour?", ("red", *["blue"] * 8), blanks=1)
-    loss = AnswerClassification(network, ["red", "blue"])(SimpleNamespace(inputs=None, text=None, texts=[[question]]))
+    loss = AnswerClassification(network)(SimpleNamespace(inputs=None, text=None, texts=[[question]]))
     assert loss["loss"].item() == pytest.approx(-(logits.log_softmax(1) * torch.tensor([0.3, 1])).sum().item())

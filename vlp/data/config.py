@@ -42,7 +42,7 @@ class FinetuneData(DataConfig, ABC):
         test_annotations: Separate test data.
         hold_out: With no validation data, this share of the training images is used for it. With 0 nothing is
             validated, and the last model is kept.
-        cache: Where a frozen tower's features are kept. By default in ~/.cache/vlp.
+        cache: Where a frozen vision encoder's features are kept. By default in ~/.cache/vlp.
         cache_gb: The most that may be there. Features that do not fit are computed at every step.
     """
 
@@ -82,7 +82,7 @@ class FinetuneData(DataConfig, ABC):
         if training:
             return for_training(entries, self.hold_out, self.extras, self.rules)
         has_val = "val" in entries or any(entry.split == "val" for entry in entries.get("train", ()))
-        if split in ("train", "val") and "train" in entries and not has_val:  # divide it as finetuning does
+        if split in ("train", "val") and "train" in entries and not has_val:  # It is divided as in finetuning.
             return for_training(self.entries(training=True), self.hold_out, rules=self.rules)
         return for_evaluation(entries)
 
@@ -93,9 +93,9 @@ class FinetuneData(DataConfig, ABC):
         return {"--data.annotations": text_identity(splits), "the content of the pictures": media_identity(splits)}
 
     def extras(self, train: list[Entry]) -> list[Entry]:
-        """What is trained on beside the annotations."""
+        """Return the entries that are trained on beside the annotations."""
         return []
 
     @abstractmethod
     def entries(self, training: bool) -> dict[Split, list[Entry]]:
-        """What the flags name, by the split that each flag is for."""
+        """Return the entries that the flags name, by the split that each flag is for."""

@@ -27,8 +27,8 @@ class Entry(NamedTuple):
 
     sample: Sample
     split: Split | None
-    path: Path | None  # tells one image from another
-    missing: str | None = None  # why it has no path
+    path: Path | None  # This tells one image from another.
+    missing: str | None = None  # This says why it has no path.
 
 
 def located(
@@ -79,7 +79,7 @@ def with_flow_from(root: Path, entries: list[Entry], rules: int = CURRENT_RULES)
 
 
 def in_shards(pattern: str, rules: int = CURRENT_RULES) -> list[Entry]:
-    """Every sample's captions are read now, and its media when it is needed."""
+    """Return an entry for every sample of some shards. Its captions are read now, and its media when needed."""
     entries = []
     allow_many_open_files()
     for location, count in list_shards(pattern, rules=rules):
@@ -87,7 +87,7 @@ def in_shards(pattern: str, rules: int = CURRENT_RULES) -> list[Entry]:
         for number in range(max(count, len(shard))):
             try:
                 sample = shard.read(number)
-                key = sample.key.removeprefix(folder)  # so that shards may move
+                key = sample.key.removeprefix(folder)  # Without its folder, the key stays the same if shards move.
                 entries.append(Entry(sample._replace(key=key), None, Path(str(location), key)))
             except BadSample as fault:
                 log.warning("left out %s", fault)

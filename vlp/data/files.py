@@ -39,23 +39,23 @@ def suffixes_under(rules: int, suffixes: Iterable[str]) -> frozenset[str]:
 
 
 def suffix_of(name: str) -> str:
-    """The extension in lower case, with its dot."""
+    """Return the extension in lower case, with its dot."""
     _, dot, extension = name.rpartition(".")
     return dot + extension.lower() if dot else ""
 
 
 def stem_of(name: str, suffixes: Collection[str] = MEDIA_SUFFIXES) -> str:
-    """The name without its extension, if that is one of `suffixes`: clip ids hold dots that begin no extension."""
+    """Return the name without its extension, if that is one of `suffixes`. Other dots may belong to a clip's id."""
     return name.rpartition(".")[0] if suffix_of(name) in suffixes else name
 
 
 def fold(name: str) -> str:
-    """The name without the differences of letter case and Unicode form that Windows and macOS ignore."""
+    """Return the name without the differences of letter case and Unicode form that Windows and macOS ignore."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def coco_number(name: str) -> int | None:
-    """The id in a file name of COCO's, as of 2014 or of 2017."""
+    """Return the id in a file name of COCO 2014 or 2017, or None for any other name."""
     found = _COCO_STEM.fullmatch(fold(stem_of(stem_of(name.rpartition("/")[2], FEATURE_SUFFIXES))))
     return int(found[1]) if found else None
 
@@ -92,7 +92,7 @@ def _report_skipped_media(folder: Path, files: list[str]) -> None:
 
 def _descend(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
     real = folder.resolve()
-    if real in ancestors:  # a link back up
+    if real in ancestors:  # A link leads back up.
         return
     try:
         with os.scandir(folder) as listing:
@@ -110,7 +110,7 @@ def _descend(folder: Path, ancestors: tuple[Path, ...]) -> Iterator[Path]:
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
-    except OSError:  # a link to itself
+    except OSError:  # A link leads to itself.
         return False
 
 
@@ -276,10 +276,11 @@ def _folders(path: Path) -> tuple[str, ...]:
 
 
 def _likeness(wanted: Path, found: Path) -> tuple[bool, bool, int, bool]:
+    """Return a key that is highest for the namesake that best fits the wanted path."""
     asked, actual = _folders(wanted), _folders(found)
     return (
         fold(wanted.name) == fold(found.name),
         asked == actual,
-        sum(ours == theirs for ours, theirs in zip(asked, actual, strict=False)),
+        sum(left == right for left, right in zip(asked, actual, strict=False)),
         fold(stem_of(wanted.name)) == fold(found.stem),
     )

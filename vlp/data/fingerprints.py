@@ -17,7 +17,7 @@ from vlp.errors import BadSample
 T = TypeVar("T")
 
 _PIECE_BYTES = 4096
-_PIECES = 3  # from the start, the middle and the end
+_PIECES = 3  # They come from the start, the middle and the end.
 _MOST_MEDIA = 512
 _MOST_LOCAL_SHARDS, _MOST_MEMBERS = 64, 12_000
 _MOST_REMOTE_SHARDS, _START_BYTES = 4, 1 << 20

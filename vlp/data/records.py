@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 Split = Literal["train", "val", "test"]
-Box = tuple[float, float, float, float]  # left, top, right and bottom, from 0 to 1
+Box = tuple[float, float, float, float]  # The edges are left, top, right and bottom, from 0 to 1.
 
 
 class CaptionRecord(NamedTuple):
@@ -25,10 +25,10 @@ class CaptionRecord(NamedTuple):
 class Captioned:
     """One image or clip with all of its captions."""
 
-    id: int | str  # as the benchmark's server knows it: COCO's number, else the file or clip name
-    file: str  # relative to the folder of images or videos
-    captions: tuple[CaptionRecord, ...]  # as written; empty for a test image with no published captions
-    split: Split | None = None  # None where the source has no splits
+    id: int | str  # The benchmark's server knows it by this: COCO's number, or else the file's or clip's name.
+    file: str  # This is relative to the folder of images or videos.
+    captions: tuple[CaptionRecord, ...]  # A test image may have none.
+    split: Split | None = None  # This is None where the source has no splits.
 
     @property
     def texts(self) -> tuple[str, ...]:
@@ -40,24 +40,24 @@ class Question:
     """One question about an image, with the answers that people gave."""
 
     id: int | str
-    file: str  # relative to the folder of images
-    text: str  # empty where only the annotations were read, as for scoring
-    answers: tuple[str, ...] = ()  # one for each person, so with repeats; empty for a test set
-    answer_type: str | None = None  # VQA's "yes/no", "number" or "other"
-    question_type: str | None = None  # VQA's opening words, such as "how many"
-    split: Split | None = None  # None where the source has no splits
-    blanks: int = field(default=0, repr=False)  # the people who gave no answer; a run's digest of its data omits them
+    file: str  # This is relative to the folder of images.
+    text: str  # This is empty where only the annotations were read, as for scoring.
+    answers: tuple[str, ...] = ()  # Each person gives one, so they repeat. A test set has none.
+    answer_type: str | None = None  # VQA has "yes/no", "number" and "other".
+    question_type: str | None = None  # In VQA this is the opening words, such as "how many".
+    split: Split | None = None  # This is None where the source has no splits.
+    blanks: int = field(default=0, repr=False)  # This many people gave no answer. A run's digest omits it.
 
 
 class Phrase(NamedTuple):
-    start: int  # among its caption's words
+    start: int  # The phrase is `words[start:stop]` of its caption.
     stop: int
     boxes: tuple[Box, ...]
-    time: float | None = None  # in a clip, the moment of the boxes, from 0 to 1
+    time: float | None = None  # In a clip, this is the moment of the boxes, from 0 to 1.
 
     @property
     def box(self) -> Box:
-        """Around all of them."""
+        """The smallest box around all of the phrase's boxes."""
         lefts, tops, rights, bottoms = zip(*self.boxes, strict=True)
         return min(lefts), min(tops), max(rights), max(bottoms)
 
@@ -70,7 +70,7 @@ class Grounded(NamedTuple):
 
 
 class Event(NamedTuple):
-    start: float  # in seconds
+    start: float  # Times are in seconds.
     end: float
     sentence: str
     confidence: float = 1.0
@@ -80,4 +80,4 @@ class VideoEvents(NamedTuple):
     """What one annotator has said of a long video."""
 
     duration: float
-    events: tuple[Event, ...]  # by start, then end
+    events: tuple[Event, ...]  # They are sorted by start, then by end.

@@ -6,5 +6,5 @@ The data's order is a function of the list of samples. So a resumed run reads it
 FIRST_RULES = 1
 CURRENT_RULES = 2
 
-DEFAULT_HOLD_OUT = 0.1  # the share of the training images that validates, where the data has no validation split
+DEFAULT_HOLD_OUT = 0.1  # This share of the training images validates, where the data has no validation split.
 MAX_HOLD_OUT = 0.9

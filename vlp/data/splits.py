@@ -20,9 +20,9 @@ from vlp.errors import UserError, some
 log = logging.getLogger(__name__)
 
 Splits = dict[Split, Sequence[Sample]]
-Named = Mapping[Split, list[Entry]]  # by the split that each flag is for
+Named = Mapping[Split, list[Entry]]  # These are the entries that the flags name, by the split that each flag is for.
 Extras = Callable[[list[Entry]], list[Entry]]
-MAX_MISSING_SHARE = 0.5  # beyond this it is the folder that is wrong, not some files
+MAX_MISSING_SHARE = 0.5  # If more files than this are missing, the folder itself is wrong.
 
 
 def for_training(
@@ -77,7 +77,7 @@ def text_identity(splits: Splits) -> str:
 
 
 def _spelled_out(texts: tuple[Any, ...]) -> str:
-    """Return a sample's texts as a run's digest has them. Stored runs hold that digest, so this form must not change."""
+    """Return a sample's texts as a run's digest has them. Stored runs hold that digest, so the form must stay."""
     items = []
     for text in texts:
         if isinstance(text, CaptionRecord):
@@ -125,7 +125,7 @@ def _held_out(train: list[Entry], share: float, rules: int) -> tuple[list[Entry]
     They are chosen by name alone, so that every command, seed and order of the file validates on the same images.
     """
     keys = {ascii(entry.sample.key) for entry in train}
-    if len(keys) < 2 or (share == 0 and rules != FIRST_RULES):  # the first rules hold out the least even for 0
+    if len(keys) < 2 or (share == 0 and rules != FIRST_RULES):  # The first rules hold out a few even for 0.
         log.info("No images are held out for validation")
         return train, []
     images = sorted(keys, key=lambda key: hashlib.sha256(key.encode()).digest())

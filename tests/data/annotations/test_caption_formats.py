@@ -9,8 +9,12 @@ import pytest
 
 from vlp.data.annotations import read_captions
 from vlp.data.files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Folder
-from vlp.data.records import Captioned
+from vlp.data.records import Captioned, CaptionRecord
 from vlp.errors import UserError
+
+
+def captioned(id_, file, texts, split=None):
+    return Captioned(id_, file, tuple(map(CaptionRecord, texts)), split)
 
 
 def write(folder, files):
@@ -24,13 +28,13 @@ def test_coco_joins_ids_given_as_text_and_names_orphans(tmp_path, caplog):
     images = [{"id": 2, "file_name": "b.jpg"}, {"id": "1", "file_name": "a.jpg"}]
     captions = [{"image_id": id, "caption": text} for id, text in [(1, "x\n"), ("2", "y"), (1, "z"), (77, "lost")]]
     path = write(tmp_path, {"coco.json": {"images": images, "annotations": captions}})
-    assert read_captions(path) == [Captioned(2, "b.jpg", ("y",)), Captioned(1, "a.jpg", ("x\n", "z"))]
+    assert read_captions(path) == [captioned(2, "b.jpg", ("y",)), captioned(1, "a.jpg", ("x\n", "z"))]
     assert "(1): 77" in caplog.text
 
 
 def test_coco_image_info_has_no_captions(tmp_path):
     path = write(tmp_path, {"info.json": {"images": [{"id": 1, "file_name": "a.jpg"}], "categories": []}})
-    assert read_captions(path) == [Captioned(1, "a.jpg", ())]
+    assert read_captions(path) == [captioned(1, "a.jpg", ())]
 
 
 def test_karpathy(tmp_path):
@@ -39,8 +43,8 @@ def test_karpathy(tmp_path):
     flickr = {"imgid": 1, "filename": "b.jpg", "split": "test"}
     path = write(tmp_path, {"k.json": {"images": [image | {"sentences": sentences} for image in (coco, flickr)]}})
     assert read_captions(path) == [
-        Captioned(42, "val2014/a.jpg", ("A dog.",), "train"),
-        Captioned("b.jpg", "b.jpg", ("A dog.",), "test"),
+        captioned(42, "val2014/a.jpg", ("A dog.",), "train"),
+        captioned("b.jpg", "b.jpg", ("A dog.",), "test"),
     ]
 
 
@@ -48,8 +52,8 @@ def test_flickr30k_lists_have_no_extensions_and_unlisted_images_stay_out(tmp_pat
     tokens = '1.jpg#0\t" Open\n1.jpg#1\tShut "\n2.jpg#0\tTwo .\n3.jpg#0\tThree .\n1.jpg.1#0\tStray .\n'
     path = write(tmp_path, {"results_20130124.token": tokens, "train.txt": "1\n", "val.txt": "2\n"})
     assert read_captions(path) == [
-        Captioned("1.jpg", "1.jpg", ('" Open', 'Shut "'), "train"),
-        Captioned("2.jpg", "2.jpg", ("Two .",), "val"),
+        captioned("1.jpg", "1.jpg", ('" Open', 'Shut "'), "train"),
+        captioned("2.jpg", "2.jpg", ("Two .",), "val"),
     ]
     assert "(2): 3.jpg, 1.jpg.1" in caplog.text
 
@@ -67,7 +71,7 @@ def test_msvd_split_follows_the_ids(tmp_path):
 def test_mpii_and_lsmdc(tmp_path, times):
     clip = "0001_American_Beauty_00.00.51.926-00.00.54.129"
     path = write(tmp_path, {"annotations.csv": f"{clip}\t{times}SOMEONE sits, then stands.\n"})
-    assert read_captions(path) == [Captioned(clip, clip, ("SOMEONE sits, then stands.",))]
+    assert read_captions(path) == [captioned(clip, clip, ("SOMEONE sits, then stands.",))]
 
 
 @pytest.mark.parametrize("given", ["TrainList.txt", "TestCorpus.txt", "."])
@@ -75,15 +79,15 @@ def test_mvad(tmp_path, given):
     write(tmp_path, {"TrainList.txt": "FILM/video/DVS1.avi\n", "TrainCorpus.txt": "He runs.\n"})
     write(tmp_path, {"TestList.txt": "DVS2.avi\n", "TestCorpus.txt": "She waits.\n"})
     assert read_captions(tmp_path / given) == [
-        Captioned("DVS1", "FILM/video/DVS1.avi", ("He runs.",), "train"),
-        Captioned("DVS2", "DVS2.avi", ("She waits.",), "test"),
+        captioned("DVS1", "FILM/video/DVS1.avi", ("He runs.",), "train"),
+        captioned("DVS2", "DVS2.avi", ("She waits.",), "test"),
     ]
 
 
 def test_folder_with_text_files(tmp_path, caplog):
     write(tmp_path, {"a.JPG": "", "a.TXT": "\ufeffOne\n\nTwo\n", "bare.png": "", "._a.jpg": "", "notes.txt": "hello"})
     write(tmp_path, {"clips/b.mp4": "", "clips/b.mp4.txt": "Three"})
-    captions = {sample.file: sample.captions for sample in read_captions(tmp_path)}
+    captions = {sample.file: sample.texts for sample in read_captions(tmp_path)}
     assert captions == {"a.JPG": ("One", "Two"), "bare.png": (), "clips/b.mp4": ("Three",)}
     assert "notes.txt" in caplog.text
 
@@ -148,4 +152,4 @@ def test_real_flickr_captions_keep_their_quotes(real_data):
     path = real_data / "flickr8k/Flickr8k.token.txt"
     written = dict(line.split("\t") for line in path.read_text().splitlines())
     for sample in read_captions(path):
-        assert list(sample.captions) == [written[f"{sample.file}#{number}"].strip() for number in range(5)]
+        assert list(sample.texts) == [written[f"{sample.file}#{number}"].strip() for number in range(5)]

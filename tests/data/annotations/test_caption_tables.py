@@ -17,7 +17,7 @@ PIECES = ["dog", "café", "犬", "كلب", "👩‍🔬", "<b>&amp;", '"', "'", 
 def read(tmp_path):
     def captions_by_file(text, encoding="utf-8"):
         (tmp_path / "captions").write_bytes(text.encode(encoding))
-        return {sample.file: list(sample.captions) for sample in read_captions(tmp_path / "captions")}
+        return {sample.file: list(sample.texts) for sample in read_captions(tmp_path / "captions")}
 
     return captions_by_file
 
@@ -94,7 +94,10 @@ def test_skipped_rows_are_named(read, caplog):
 def test_splits_and_numeric_ids(tmp_path):
     (tmp_path / "a.csv").write_text("image_id,caption,Split\n42,x,restval\n042,y,DEV\n42.0,z,\n")
     samples = read_captions(tmp_path / "a.csv")
-    assert [(s.id, s.captions, s.split) for s in samples] == [(42, ("x", "z"), "train"), ("042", ("y",), "val")]
+    assert [(sample.id, sample.texts, sample.split) for sample in samples] == [
+        (42, ("x", "z"), "train"),
+        ("042", ("y",), "val"),
+    ]
 
 
 @pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16", 1)])

@@ -6,7 +6,6 @@ from helpers import encoded, write_tar
 
 from vlp.data.annotations import Columns, read_captions, read_questions
 from vlp.data.annotations.entities import read_entities
-from vlp.data.records import style_of
 from vlp.data.rules import FIRST_RULES
 from vlp.data.shards.reader import Shard
 from vlp.errors import UserError
@@ -27,7 +26,7 @@ def written(tmp_path):
 
 def first_image(path, **columns):
     image = read_captions(path, Columns(**columns))[0]
-    return image.file, *image.captions
+    return image.file, *image.texts
 
 
 @pytest.mark.parametrize(
@@ -92,13 +91,13 @@ def test_a_named_column_that_is_not_there_is_refused(written, role):
 
 @pytest.mark.parametrize(("column", "style"), [(None, "cubist"), ("mood", "calm"), ("none", None)])
 def test_the_style_column_is_chosen(written, column, style):
-    _, caption = first_image(written("file,caption,style,mood\na.jpg,a cup,cubist,calm"), style=column)
-    assert style_of(caption) == style
+    (image,) = read_captions(written("file,caption,style,mood\na.jpg,a cup,cubist,calm"), Columns(style=column))
+    assert [caption.style for caption in image.captions] == [style]
 
 
 def test_styles_are_dropped_from_a_document_too(written):
     path = written({"annotations": [{"image_id": 1, "caption": "a cup", "style": "cubist"}]})
-    assert style_of(first_image(path, style="none")[1]) is None
+    assert read_captions(path, Columns(style="none"))[0].captions[0].style is None
 
 
 def test_questions_take_a_file_column(written):
@@ -127,7 +126,7 @@ def test_the_flags_reach_the_commands(written, vlp_command, tmp_path):
 
 
 def test_a_resumed_first_run_keeps_its_column(written):
-    assert read_captions(written(SHOP), rules=FIRST_RULES)[0].captions == ("Holds more",)
+    assert read_captions(written(SHOP), rules=FIRST_RULES)[0].texts == ("Holds more",)
 
 
 VIZWIZ = [
@@ -141,7 +140,7 @@ VIZWIZ_TABLE = "\n".join(",".join(map(str, row)) for row in [VIZWIZ[0], *map(dic
 @pytest.mark.parametrize("content", [{"annotations": VIZWIZ}, VIZWIZ, VIZWIZ_TABLE])
 def test_rejected_and_precanned_captions_are_dropped(written, content):
     path = written(content)
-    assert [image.captions for image in read_captions(path)] == [("A tin.",), ()]
+    assert [image.texts for image in read_captions(path)] == [("A tin.",), ()]
     assert [len(image.captions) for image in read_captions(path, rules=FIRST_RULES)] == [2, 1]
 
 

@@ -3,14 +3,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vlp.data.shapes import WORDS
+from vlp.data.records import CaptionRecord
 from vlp.data.text.cleaning import clean
-from vlp.data.text.sequences import IGNORE_INDEX, CaptionProcessor, QuestionProcessor
+from vlp.data.text.sequences import IGNORE_INDEX
 from vlp.data.text.tokenizer import Tokenizer
 from vlp.errors import BadSample
 from vlp.models.convert.bert import load_tokenizer
+from vlp.tasks.captioning.samples import CaptionProcessor
+from vlp.tasks.vqa.samples import QuestionProcessor
 
-SPELLING = Tokenizer.spelling(WORDS)
+SMALL = Tokenizer.from_texts(["a large red circle and a blue square"] * 2)
 
 
 @pytest.fixture(scope="module")
@@ -45,42 +47,43 @@ def test_wordpieces_come_back_readable(wordpiece, text):
 
 
 def test_special_tokens_in_a_caption_are_text(wordpiece):
-    for tokenizer in (wordpiece, SPELLING):
+    for tokenizer in (wordpiece, SMALL):
         assert tokenizer.specials.end not in tokenizer.encode("a [SEP] b")
 
 
 @settings(max_examples=100, derandomize=True)
 @given(st.text(st.characters(categories=["Ll", "Lo", "So", "Nd", "Po"])))
 def test_the_tiny_vocabulary_spells_any_text(text):
-    assert SPELLING.decode(SPELLING.encode(text)) == text
+    assert SMALL.decode(SMALL.encode(text)) == text
 
 
 def test_only_a_whole_caption_gets_the_end_token():
-    whole, cut = CaptionProcessor(SPELLING, 4)(["a red circle", "a large red circle"], np.random.default_rng(0))
-    assert whole.targets == [*SPELLING.encode("a red circle"), SPELLING.specials.end]
-    assert cut.targets == SPELLING.encode("a large red circle")
-    assert cut.tokens == [SPELLING.specials.start, *cut.targets[:-1]]
+    captions = [CaptionRecord("a red circle"), CaptionRecord("a large red circle")]
+    whole, cut = CaptionProcessor(SMALL, 4)(captions, np.random.default_rng(0))
+    assert whole.targets == [*SMALL.encode("a red circle"), SMALL.specials.end]
+    assert cut.targets == SMALL.encode("a large red circle")
+    assert cut.tokens == [SMALL.specials.start, *cut.targets[:-1]]
 
 
-def test_a_quarter_of_the_captions_get_blanks_in_words_only():
-    caption = "a red circle and a blue square"
-    truth = [SPELLING.specials.start, *SPELLING.encode(caption), SPELLING.specials.end]
-    sentences = CaptionProcessor(SPELLING, 40, bidirectional_share=0.25)([caption] * 2000, np.random.default_rng(0))
-    blanked = [sentence for sentence in sentences if sentence.bidirectional]
-    assert len(blanked) / 2000 == pytest.approx(0.25, abs=0.03)
-    for tokens, targets, *_ in blanked:
-        assert [
-            token if target == IGNORE_INDEX else target for token, target in zip(tokens, targets, strict=True)
-        ] == truth
-        assert targets[0] == targets[-1] == IGNORE_INDEX != max(targets)
-    assert np.mean([SPELLING.specials.blank in one.tokens for one in blanked]) == pytest.approx(0.8, abs=0.06)
+def test_a_quarter_of_the_captions_are_masked_but_never_in_their_special_tokens():
+    caption = CaptionRecord("a red circle and a blue square")
+    truth = [SMALL.specials.start, *SMALL.encode(caption.text), SMALL.specials.end]
+    sequences = CaptionProcessor(SMALL, 40, bidirectional_share=0.25)([caption] * 2000, np.random.default_rng(0))
+    masked = [sequence for sequence in sequences if sequence.bidirectional]
+    assert len(masked) / 2000 == pytest.approx(0.25, abs=0.03)
+    for sequence in masked:
+        pairs = zip(sequence.tokens, sequence.targets, strict=True)
+        assert [token if target == IGNORE_INDEX else target for token, target in pairs] == truth
+        assert sequence.targets[0] == sequence.targets[-1] == IGNORE_INDEX != max(sequence.targets)
+    assert np.mean([SMALL.specials.mask in sequence.tokens for sequence in masked]) == pytest.approx(0.8, abs=0.06)
 
 
 def test_a_blank_caption_is_a_bad_sample():
     with pytest.raises(BadSample, match="no caption"):
-        CaptionProcessor(SPELLING, 40)([" \n"], np.random.default_rng(0))
+        CaptionProcessor(SMALL, 40)([CaptionRecord(" \n")], np.random.default_rng(0))
 
 
-def test_a_question_is_the_same_with_or_without_its_mark(wordpiece):
-    writer = QuestionProcessor(wordpiece, 40, written=True)
-    assert writer.prompt("what is it") == writer.prompt("What is it ?") == wordpiece.encode("what is it?")
+def test_a_question_is_the_same_with_or_without_its_question_mark(wordpiece):
+    processor = QuestionProcessor(wordpiece, True, max_question_tokens=40, max_answer_length=24, max_positions=64)
+    expected = [wordpiece.specials.start, *wordpiece.encode("what is it?")]
+    assert processor.encode("what is it").tokens == processor.encode("What is it ?").tokens == expected

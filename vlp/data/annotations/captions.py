@@ -34,7 +34,7 @@ _COCO_FILE = re.compile(r"((.*/)?coco_[a-z]+\d{4}_\d{12}|((.*/)?[a-z]+201[457]/)
 
 @without_garbage_collection()
 def read_captions(path: Path, columns: Columns = USUAL_COLUMNS, rules: int = CURRENT_RULES) -> list[Captioned]:
-    """Each image or clip of an annotation file or a folder once, in the order of the source.
+    """Return each image or clip of an annotation file or a folder once, in the order of the source.
 
     Either every sample has a split or none has: what a source with splits assigns to none is named and left out.
     """
@@ -76,7 +76,7 @@ def _recognise(path: Path, columns: Columns, rules: int) -> Table | list[Caption
     if table := headed_table(path, lines, CAPTION_COLUMNS, columns):
         return table
     if table := headerless_table(path, lines):
-        if not table.body:  # it has a header after all, in which the captions were not found
+        if not table.body:  # It has a header after all, which names no caption column.
             return table
         return with_companion_files(path, _from_table(table, USUAL_COLUMNS, rules))
     start = text.lstrip().partition("\n")[0][:60]
@@ -124,6 +124,7 @@ def _without_styles(sample: Captioned) -> Captioned:
 
 
 def _merge(path: Path, rows: Iterable[Captioned]) -> list[Captioned]:
+    """Merge the rows that have the same id into one sample."""
     groups: dict[int | str, list[Captioned]] = {}
     for row in rows:
         groups.setdefault(row.id, []).append(row)

@@ -24,9 +24,9 @@ class Columns:
     """The columns that the user has named. Those left as None are found by their usual names."""
 
     file: str | None = None
-    caption: str | None = None  # several names may be joined by commas
-    style: str | None = None  # NO_STYLE reads every caption as plain
-    flag_prefix: str | None = None  # "--" or "--data.", where the command has flags that name columns
+    caption: str | None = None  # Several names may be joined by commas.
+    style: str | None = None  # NO_STYLE reads every caption as plain.
+    flag_prefix: str | None = None  # This is "--" or "--data.", if the command has flags that name columns.
 
     def flag(self, role: str) -> str:
         """Return the flag that names the file, caption or style column."""
@@ -42,7 +42,7 @@ USUAL_COLUMNS = Columns()
 
 
 def plain_name(title: str) -> str:
-    """Return a column's title without case, marks or a last number: `Image Path` is `imagepath`."""
+    """Return a column's title without case, punctuation or a last number: `Image Path` is `imagepath`."""
     return re.sub(r"[\W_]", "", title.lower()).rstrip("0123456789")
 
 

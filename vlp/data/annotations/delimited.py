@@ -12,7 +12,7 @@ _ENDS_FILE_NAME = re.compile(rf"({'|'.join(map(re.escape, MEDIA_SUFFIXES))})[{DE
 
 
 def split_rows(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The line number and the cells of each row that is not empty.
+    """Yield the line number and the cells of each row that is not empty.
 
     Spreadsheets quote cells, but most TSV files do not, and there `"` is a character like any other. So quotes count
     as quoting only in a row where they are well formed and enclose no other row.
@@ -30,7 +30,7 @@ def split_rows(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list
 
 
 def _quoted_row(lines: Sequence[str], start: int, delimiter: str) -> tuple[list[str], int] | None:
-    """The cells of the row that begins at `start` and its length in lines, unless its quotes are no quoting."""
+    """Return the cells of the row at `start` and its length in lines, or None if its quotes are only text."""
     onwards = (lines[index] + "\n" for index in range(start, len(lines)))
     reader = csv.reader(onwards, delimiter=delimiter, strict=True, skipinitialspace=True)
     try:
@@ -41,5 +41,5 @@ def _quoted_row(lines: Sequence[str], start: int, delimiter: str) -> tuple[list[
 
 
 def _holds_rows(cell: str, delimiter: str) -> bool:
-    """Commas are common in a caption of several lines; tabs and file names are not."""
+    """Return whether a cell has swallowed other rows. A long caption may hold commas, but no tabs or file names."""
     return "\n" in cell and delimiter in cell and (delimiter == "\t" or bool(_ENDS_FILE_NAME.search(cell)))

@@ -14,7 +14,7 @@ Record = dict[str, Any]
 
 
 def read_benchmark(path: Path, document: Any, rules: int) -> list[Captioned] | None:
-    """The samples of a document in one of the three layouts, else None."""
+    """Return the samples of a document in one of the three layouts, or None if it has another."""
     match document:
         case {"videos": list()}:
             with expecting("MSR-VTT's videodatainfo.json", path):

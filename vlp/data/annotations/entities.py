@@ -20,7 +20,7 @@ _MAX_FILE_BYTES = 10**7
 def read_entities(
     path: Path, wanted: Collection[str] | None = None, rules: int = CURRENT_RULES
 ) -> dict[str, tuple[Grounded, ...]]:
-    """Each image's captions, by its bare name, from a folder or archive of `Sentences/` and `Annotations/`."""
+    """Return each image's captions by its file's stem, from a folder or archive of `Sentences/` and `Annotations/`."""
     files: dict[str, dict[str, bytes]] = {".txt": {}, ".xml": {}}
     for name, content in _files(path, wanted):
         files[name.suffix.lower()][name.stem] = content
@@ -47,12 +47,13 @@ def _files(path: Path, wanted: Collection[str] | None) -> Iterator[tuple[PurePos
             yield from ((PurePosixPath(file.name), file.read_bytes()) for file in files)
         elif zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
-                listed = (one for one in archive.infolist() if is_wanted(one.filename, one.file_size))
-                yield from ((PurePosixPath(one.filename), archive.read(one)) for one in listed)
+                listed = (info for info in archive.infolist() if is_wanted(info.filename, info.file_size))
+                yield from ((PurePosixPath(info.filename), archive.read(info)) for info in listed)
         else:
             with tarfile.open(path) as tar:
-                members = (one for one in tar if one.isfile() and is_wanted(one.name, one.size))
-                yield from ((PurePosixPath(one.name), file.read()) for one in members if (file := tar.extractfile(one)))
+                for member in tar:
+                    if member.isfile() and is_wanted(member.name, member.size) and (file := tar.extractfile(member)):
+                        yield PurePosixPath(member.name), file.read()
     except (tarfile.TarError, zipfile.BadZipFile, EOFError):
         raise UserError(f"{path} is not a whole tar or zip archive, nor a folder") from None
 
@@ -79,6 +80,7 @@ def _boxes(root: ElementTree.Element) -> dict[str, list[Box]]:
 
 
 def _grounded(line: str, boxes: dict[str, list[Box]]) -> Grounded:
+    """Parse a line such as `[/EN#12/people A man] runs`, in which 12 is the id of the phrase's boxes."""
     between, *rest = _PHRASE.split(line)
     words, phrases = between.split(), []
     for chain, phrase, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):

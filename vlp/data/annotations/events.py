@@ -16,13 +16,15 @@ log = logging.getLogger(__name__)
 
 
 class Annotated(NamedTuple):
+    """What one file says of one video."""
+
     duration: float | None
-    events: tuple[Event, ...]  # by start, then end
+    events: tuple[Event, ...]  # They are sorted by start, then by end.
     split: Split | None = None
 
 
 def read_events(path: Path) -> dict[str, Annotated]:
-    """By video. An event with no length or no sentence is skipped, and one that is backwards is turned round."""
+    """Return each video's events. One with no length or no sentence is skipped, and a backward one is turned round."""
     document, videos = parse_json(path, read_annotations(path)), {}
     faults: dict[str, list[str]] = defaultdict(list)
     with expecting("ActivityNet Captions, YouCook2 or results for those", path):
@@ -46,23 +48,23 @@ def read_events(path: Path) -> dict[str, Annotated]:
 
 
 def _videos(document: Any) -> Iterator[tuple[str, Any, Any, Any]]:
-    """Each one's name, duration, (span, sentence) pairs and split."""
+    """Yield each video's name, duration, (span, sentence) pairs and split."""
     match document:
         case {"database": dict(videos)}:
             for name, video in videos.items():
-                rows = [(one["segment"], one["sentence"]) for one in video.get("annotations", ())]
+                rows = [(event["segment"], event["sentence"]) for event in video.get("annotations", ())]
                 yield as_file(name), video.get("duration"), rows, video.get("subset")
         case {"results": dict(videos)}:
             for name, events in videos.items():
-                yield as_file(name), None, [(one["timestamp"], one["sentence"]) for one in events], None
-        case list() | {"file": _, "start": _}:  # the lines of `vlp events --json`
+                yield as_file(name), None, [(event["timestamp"], event["sentence"]) for event in events], None
+        case list() | {"file": _, "start": _}:  # These are the lines of `vlp events --json`.
             by_file = defaultdict(list)
             for line in as_records(document):
                 by_file[as_file(line["file"])].append(((line["start"], line["end"]), line["sentence"]))
             yield from ((name, None, rows, None) for name, rows in by_file.items())
         case _:
             for name, video in document.items():
-                spans = video["timestamps"] if "sentences" in video else ()  # a test set has neither
+                spans = video["timestamps"] if "sentences" in video else ()  # A test set has neither.
                 yield as_file(name), video.get("duration"), zip(spans, video.get("sentences", ()), strict=True), None
 
 
@@ -83,13 +85,13 @@ def _seconds(value: Any) -> float:
     return seconds
 
 
-def fitted(stories: Mapping[str, tuple[VideoEvents, ...]], source: object) -> dict[str, tuple[VideoEvents, ...]]:
-    """Each video's stories, with every event inside the video."""
+def fitted(videos: Mapping[str, tuple[VideoEvents, ...]], source: object) -> dict[str, tuple[VideoEvents, ...]]:
+    """Return each video's annotations with every event cut to fit inside the video, or dropped if it lies outside."""
     cut, outside = [], []
 
-    def inside(name: str, story: VideoEvents) -> Iterator[Event]:
-        for event in story.events:
-            start, end = max(0, event.start), min(story.duration, event.end)
+    def inside(name: str, annotation: VideoEvents) -> Iterator[Event]:
+        for event in annotation.events:
+            start, end = max(0, event.start), min(annotation.duration, event.end)
             if start >= end:
                 outside.append(name)
                 continue
@@ -98,7 +100,8 @@ def fitted(stories: Mapping[str, tuple[VideoEvents, ...]], source: object) -> di
             yield event._replace(start=start, end=end)
 
     mended = {
-        name: tuple(one._replace(events=tuple(inside(name, one))) for one in own) for name, own in stories.items()
+        name: tuple(annotation._replace(events=tuple(inside(name, annotation))) for annotation in annotations)
+        for name, annotations in videos.items()
     }
     if cut:
         log.warning("%s: cut short events that run past their video (%d): %s", source, len(cut), some(cut))

@@ -18,16 +18,16 @@ SPLITS: dict[str, Split] = {
 
 _STYLE_NAMES: dict[str, str | None] = {
     **dict.fromkeys(("plain", "neutral", "factual", "none", "nan")),
-    **dict.fromkeys(("1", "1.0"), "positive"),  # as SentiCap has them
+    **dict.fromkeys(("1", "1.0"), "positive"),  # SentiCap numbers its two styles.
     **dict.fromkeys(("0", "0.0"), "negative"),
 }
-DISCARDING_FIELDS = ("is_precanned", "is_rejected")  # VizWiz's own code drops a caption that has either
+DISCARDING_FIELDS = ("is_precanned", "is_rejected")  # VizWiz's own code drops a caption that has either.
 _WHOLE_NUMBER = re.compile(r"(0|[1-9][0-9]{0,19})(\.0)?")
 _LIST_AS_TEXT = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
 
 
 def as_id(value: Any) -> int | str:
-    """42, "42" and 42.0 are the same id; "042" is a name."""
+    """Return a value as an id. 42, "42" and 42.0 are the same number, but "042" is a name."""
     if type(value) is int:
         return value
     if not isinstance(value, (str, float)):
@@ -54,7 +54,7 @@ def is_true(value: Any) -> bool:
 
 
 def as_texts(value: Any) -> tuple[str, ...]:
-    """The captions or answers in a field that holds one, a list of them, or nothing."""
+    """Return the captions or answers in a field that holds one, a list of them, or nothing."""
     if isinstance(value, str):
         return (value,) if value.strip() else ()
     if isinstance(value, list):
@@ -63,7 +63,7 @@ def as_texts(value: Any) -> tuple[str, ...]:
         return as_texts(_text_field(value))
     if isinstance(value, bool):
         return ("yes" if value else "no",)
-    return () if value is None or value != value else (str(value),)  # pandas writes NaN for nothing
+    return () if value is None or value != value else (str(value),)  # NaN is how pandas writes nothing.
 
 
 def as_captions(value: Any, style: Any = None) -> tuple[CaptionRecord, ...]:
@@ -87,7 +87,7 @@ def _text_field(record: dict[str, Any]) -> Any:
 
 
 def unpack_list(cell: Any) -> Any:
-    """The list that a table's cell spells out, as JSON or pandas writes one; any other cell as it is."""
+    """Return the list that a cell spells out, as JSON or pandas writes one. Any other cell is returned as it is."""
     if isinstance(cell, str) and cell.startswith("[") and _LIST_AS_TEXT.fullmatch(cell):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError):

@@ -23,7 +23,7 @@ def read_folder(folder: Path, rules: int) -> list[Captioned]:
 
 
 def read_mvad(folder: Path) -> list[Captioned]:
-    """Every split whose `List` of clips and `Corpus` of sentences are in `folder`."""
+    """Return the samples of every split whose `List` of clips and `Corpus` of sentences are in `folder`."""
     pairs: dict[str, dict[str, Path]] = defaultdict(dict)
     for path, name in files_named(MVAD_FILE, folder):
         pairs[name[1].lower()][name[2].lower()] = path
@@ -59,13 +59,13 @@ def _read_sidecars(folder: Path, rules: int) -> list[Captioned]:
     report_skipped(folder, ".txt files with no image or clip", sorted(texts.difference(sidecar_of.values())))
     samples = [Captioned(file, file, _captions_in(folder / text) if text else ()) for file, text in sidecar_of.items()]
     splits = [SPLITS.get(sample.file.partition("/")[0].lower()) for sample in samples]
-    if all(splits):  # the folder is divided into train/, val/ and test/
+    if all(splits):  # The folder is divided into train/, val/ and test/.
         return [replace(sample, split=split) for sample, split in zip(samples, splits, strict=True)]
     return samples
 
 
 def _pair_up(media: list[str], texts: set[str]) -> dict[str, str | None]:
-    """The text of `a.jpg` is `a.jpg.txt` or `a.txt`: as spelled if that exists, else in any letter case."""
+    """Return each file's text file. That of `a.jpg` is `a.jpg.txt` or `a.txt`, as spelled or else in any case."""
     by_name = {fold(text): text for text in sorted(texts)} | {text: text for text in texts}
 
     def sidecar(file: str) -> str | None:
@@ -78,6 +78,6 @@ def _pair_up(media: list[str], texts: set[str]) -> dict[str, str | None]:
 def _captions_in(sidecar: Path) -> tuple[CaptionRecord, ...]:
     try:
         return tuple(map(CaptionRecord, read_lines(sidecar)))
-    except UserError as error:  # one bad file of many
+    except UserError as error:  # One bad file does not stop the rest.
         log.warning("%s", error)
         return ()

@@ -21,30 +21,31 @@ _LSMDC_TIME = re.compile(r"\d\d\.\d\d\.\d\d\.\d+")
 _FLICKR_TOKEN = re.compile(r"(.+)#\d+")
 _FLICKR_LIST = rf"(?:flickr.*[._-])?({'|'.join(SPLITS)})(?:_?images)?\.txt"
 _MSVD_ID = re.compile(r"vid(\d+)")
-_MSVD_LAST_TRAIN, _MSVD_LAST_VAL = 1200, 1300  # Venugopalan et al. 2015
+_MSVD_LAST_TRAIN, _MSVD_LAST_VAL = 1200, 1300  # This is the split of Venugopalan et al. 2015.
 
 
 def headerless_table(path: Path, lines: Sequence[str]) -> Table | None:
-    """The table whose columns most of the first rows agree on, if they do."""
+    """Return the table whose layout most of the first rows agree on, or None if they agree on none."""
     for delimiter in DELIMITERS:
         first_rows = list(islice(split_rows(lines, delimiter), _ROWS_TO_SAMPLE))
         known = [layout for _, cells in first_rows if (layout := _layout(cells))]
         if known and 2 * known.count(commonest := max(known, key=known.count)) >= len(first_rows):
             titles = _rows_above_files(first_rows)
             if titles and names_column(header := first_rows[titles - 1][1], FILE_COLUMNS) and any(header[1:]):
-                return Table(path, header, [])  # a header after all, such as file,split, which lacks the captions
+                return Table(path, header, [])  # It is a header with no caption column, such as file,split.
             report_skipped(path, "rows above the first file", [f"line {number}" for number, _ in first_rows[:titles]])
             return fit_rows(path, commonest, islice(split_rows(lines, delimiter), titles, None), lines, delimiter)
     return None
 
 
 def _rows_above_files(rows: list[tuple[int, list[str]]]) -> int:
-    """How many rows are a title, or a header in words of its own. Only file names, not clip ids, can tell."""
+    """Count the rows of a title or an unknown header. Only file names show where those end; clip ids do not."""
     names_file = [any(is_media(_without_number(cell)) for cell in cells) for _, cells in rows]
     return names_file.index(True) if 2 * sum(names_file) >= len(rows) else 0
 
 
 def _layout(cells: list[str]) -> list[str] | None:
+    """Return the titles that a row's columns would have, or None if the row fits no known layout."""
     match [cell for cell in cells if cell]:
         case [_, start, _, _, _, _] if _LSMDC_TIME.fullmatch(start):
             return ["clip", "start", "end", "padded start", "padded end", "caption"]
@@ -84,7 +85,7 @@ def _flickr(path: Path, samples: list[Captioned]) -> list[Captioned]:
 
 
 def flickr_splits(folder: Path) -> dict[str, Split]:
-    """The split of each listed image by its stem, as Flickr30k's lists leave out the extension."""
+    """Return the split of each listed image by its stem, since Flickr30k's lists leave out the extension."""
     splits: dict[str, Split] = {}
     for path, name in files_named(_FLICKR_LIST, folder):
         split = SPLITS[name[1].lower()]

@@ -19,7 +19,7 @@ _COLUMNS = ("label", "labels", "class", "classes", "category", "object", "object
 class Labelled(NamedTuple):
     id: int | str
     file: str
-    labels: tuple[str, ...]  # in lower case, sorted
+    labels: tuple[str, ...]  # They are in lower case, and sorted.
 
 
 @without_garbage_collection()
@@ -51,10 +51,13 @@ def _in_file(path: Path, text: str, rules: int) -> Found:
 
 
 def _in_instances(document: dict[str, Any]) -> Found:
-    names, labels = {one["id"]: one["name"] for one in document["categories"]}, defaultdict(list)
+    names = {category["id"]: category["name"] for category in document["categories"]}
+    labels = defaultdict(list)
     for thing in document["annotations"]:
         labels[as_id(thing["image_id"])].append(names[thing["category_id"]])
-    return {(as_id(one["id"]), as_file(one["file_name"])): labels[as_id(one["id"])] for one in document["images"]}
+    return {
+        (as_id(image["id"]), as_file(image["file_name"])): labels[as_id(image["id"])] for image in document["images"]
+    }
 
 
 def _in_table(table: Table, rules: int) -> Found:
@@ -62,7 +65,8 @@ def _in_table(table: Table, rules: int) -> Found:
     found: Found = defaultdict(list)
     with expecting("a table of files and labels", table.path):
         for row in table.rows(USUAL_COLUMNS, rules):
-            found[as_id(row.file), row.file] += [one for cell in row.texts(columns) for one in re.split("[|;,]", cell)]
+            labels = [label for cell in row.texts(columns) for label in re.split("[|;,]", cell)]
+            found[as_id(row.file), row.file] += labels
     return dict(found)
 
 

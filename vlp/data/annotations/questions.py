@@ -24,7 +24,7 @@ from vlp.errors import UserError, some
 
 _QUESTION_COLUMNS = ("question", "questiontext", "query", "prompt", "text")
 _ANSWER_COLUMNS = ("answers", "answer", "multiplechoiceanswer", "label")
-_POLLED = 10  # the people that VQA asks each question
+_POLLED = 10  # VQA asks this many people each question.
 _COCO_SUBTYPE = re.compile(r"(train|val|test)(?:-dev)?(201[45])")
 
 
@@ -32,7 +32,7 @@ _COCO_SUBTYPE = re.compile(r"(train|val|test)(?:-dev)?(201[45])")
 def read_questions(
     questions: Path | None, annotations: Path | None, columns: Columns = USUAL_COLUMNS, rules: int = CURRENT_RULES
 ) -> list[Question]:
-    """The questions of either file or of both, joined by id, in the order of the first.
+    """Return the questions of either file or of both, joined by id, in the order of the first.
 
     VQA's own `questions` alone give no answers, and its `annotations` alone no text. A table holds both.
     """

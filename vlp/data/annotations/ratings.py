@@ -19,7 +19,7 @@ class Rated(NamedTuple):
 
 
 def read_ratings(path: Path, images: Mapping[str, Captioned]) -> list[Rated]:
-    """`images` has the references, by file name. Lines before the first rating are a title or a header."""
+    """Return the rated captions. `images` has the references by file name. A title or header is skipped."""
     rated: list[Rated] = []
     for number, line in enumerate(read_annotations(path).split("\n"), 1):
         if row := _ROW.fullmatch(line.strip()):

@@ -17,7 +17,7 @@ _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{"\]])')
 
 
 def read_text(path: Path) -> str:
-    """The file's text, with any line ending as a newline."""
+    """Return a UTF-8 file's text, with every kind of line ending as a newline."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -28,12 +28,12 @@ def read_text(path: Path) -> str:
 
 
 def read_lines(path: Path) -> list[str]:
-    """The lines that are not blank. Only a newline ends one: `splitlines` also breaks at characters inside captions."""
+    """Return the lines that are not blank. `splitlines` is avoided, since it also breaks inside some captions."""
     return [line.strip() for line in read_text(path).split("\n") if line.strip()]
 
 
 def files_named(pattern: str, folder: Path) -> list[tuple[Path, re.Match[str]]]:
-    """The visible files of `folder` whose whole name matches `pattern` in any letter case."""
+    """Return the visible files of `folder` whose whole name matches `pattern` in any case, with their matches."""
     name = re.compile(rf"(?!\.){pattern}", re.IGNORECASE)
     return sorted((path, match) for path in folder.iterdir() if (match := name.fullmatch(path.name)))
 
@@ -49,7 +49,7 @@ def is_json(path: Path, text: str) -> bool:
 
 
 def parse_json(path: Path, text: str, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
-    """A JSON document, or the list of the records of JSON Lines."""
+    """Return a JSON document, or the list of the records of JSON Lines."""
     decoder = json.JSONDecoder(object_hook=object_hook)
     try:
         return decoder.decode(text)
@@ -88,7 +88,7 @@ def expecting(layout: str, path: Path) -> Iterator[None]:
 
 @contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """Reading makes millions of objects and no cycles; the collector's passes over them would double its time."""
+    """Pause the garbage collector, which would double the time of reading millions of objects with no cycles."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -30,12 +30,12 @@ from vlp.errors import UserError, some
 log = logging.getLogger(__name__)
 
 _CAPTION_WORD = re.compile("caption|description|sentence", re.IGNORECASE)
-_FIRST_ROWS = 20  # where the header and examples of a column are looked for
+_FIRST_ROWS = 20  # The header, and examples of a column, are looked for in this many rows.
 
 
 class Row(NamedTuple):
-    position: int  # among the table's rows, from 1
-    place: str  # for messages, such as "line 12"
+    position: int  # The table's first row is 1.
+    place: str  # Messages name the row by this, as in "line 12".
     file: str
     split: Split | None
     cells: Sequence[Any]
@@ -57,10 +57,11 @@ class Row(NamedTuple):
 class Table:
     path: Path
     header: Sequence[str]
-    body: Sequence[tuple[str, Sequence[Any]]]  # each row's place, and a cell for each column or none if it does not fit
+    # Each row has its place and a cell for each column. A row that does not fit the header has no cells.
+    body: Sequence[tuple[str, Sequence[Any]]]
 
     def columns(self, *names: str) -> list[int]:
-        """The columns with the first of `names` that is there: one, or several such as `caption_1`, `caption_2`."""
+        """Return the columns with the first of `names` that is there, such as `caption_1` and `caption_2`."""
         return usual_columns(self.header, names)
 
     def require(self, usual_name: str, names: Sequence[str], remedy: str | None = None) -> list[int]:
@@ -188,11 +189,11 @@ def is_media(name: str) -> bool:
 
 
 def json_table(path: Path, document: Any) -> Table:
-    """The table in a list of objects, or in the one object that is a single line of JSON Lines."""
+    """Return the table in a list of objects, or in the one object that is a single line of JSON Lines."""
     records = as_records(document)
     if not records or not all(isinstance(record, dict) for record in records):
         raise UserError(f'{path}: expected records such as {{"file": "a.jpg", ...}}, in a list or one a line')
-    header = list({key: None for record in records for key in record})[:1000]  # more are data, not field names
+    header = list({key: None for record in records for key in record})[:1000]  # More are data, not field names.
     body = [(f"record {number}", [record.get(key) for key in header]) for number, record in enumerate(records, 1)]
     return Table(path, header, body)
 
@@ -225,7 +226,7 @@ def fit_rows(
     delimiter: str,
     wanted: Columns = USUAL_COLUMNS,
 ) -> Table:
-    """The table of `rows` under `header`. A caption in the last column may hold the delimiter unquoted."""
+    """Return the table of `rows` under `header`. A caption in the last column may hold the delimiter unquoted."""
     width = max(column for column, title in enumerate(header, 1) if title)
     named = named_columns(header, wanted.caption) if wanted.caption else []
     ends_in_caption = width - 1 in named or plain_name(header[width - 1]) in CAPTION_COLUMNS
@@ -239,6 +240,6 @@ def fit_rows(
 
 
 def _with_whole_tail(line: str, delimiter: str, width: int) -> list[str] | None:
-    """The line's cells with all the surplus in the last, unless quotes show that the surplus is meant."""
+    """Return the line's cells with all the surplus in the last, or None if quotes show that the surplus is meant."""
     cells = [cell.strip() for cell in line.split(delimiter, width - 1)]
     return None if len(cells) < width or any(cell.startswith('"') for cell in cells) else cells

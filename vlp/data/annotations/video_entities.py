@@ -10,36 +10,40 @@ from vlp.data.annotations.source import expecting, files_named, parse_json, read
 from vlp.data.records import Grounded, Phrase, Split
 from vlp.errors import UserError
 
-FRAMES = 10  # evenly spread over a segment
-_WIDTH = 720  # of the frames that the boxes were drawn on
+FRAMES = 10  # A box lies on one of this many frames, which are spread evenly over its segment.
+_WIDTH = 720  # The boxes were drawn on frames of this width.
 
 
 class GroundedSegment(NamedTuple):
     video: str
     start: float
     end: float
-    caption: Grounded  # all four edges of a box are shares of the video's width, since the file has no height
+    caption: Grounded  # All four edges of a box are shares of the video's width, since the file has no height.
     split: Split | None
 
 
 def read_video_entities(path: Path) -> list[GroundedSegment]:
-    """The splits come from `split_ids_anet_entities.json`, if that lies beside the file."""
+    """Return the segments. Their splits come from `split_ids_anet_entities.json`, if that lies beside the file."""
     document, splits = parse_json(path, read_annotations(path)), _splits(path.parent)
     try:
         with expecting("ActivityNet-Entities", path):
             segments = [
-                GroundedSegment(video, float(start), float(end), _caption(one), splits.get(video))
+                GroundedSegment(video, float(start), float(end), _caption(segment), splits.get(video))
                 for video, record in document["annotations"].items()
-                for one in record["segments"].values()
-                for start, end in [one["timestamps"]]
+                for segment in record["segments"].values()
+                for start, end in [segment["timestamps"]]
             ]
     except ValueError:
         raise UserError(
             f"{path}: each box needs four numbers, a frame and its words; is this ActivityNet-Entities?"
         ) from None
-    report_skipped(path, "segments with no length", [one.video for one in segments if one.start >= one.end])
-    report_skipped(path, "segments in no split", [one.video for one in segments if splits and not one.split])
-    return [one for one in segments if one.start < one.end and (one.split or not splits)]
+    report_skipped(
+        path, "segments with no length", [segment.video for segment in segments if segment.start >= segment.end]
+    )
+    report_skipped(
+        path, "segments in no split", [segment.video for segment in segments if splits and not segment.split]
+    )
+    return [segment for segment in segments if segment.start < segment.end and (segment.split or not splits)]
 
 
 def _splits(folder: Path) -> dict[str, Split]:
@@ -53,13 +57,14 @@ def _splits(folder: Path) -> dict[str, Split]:
 
 def _caption(segment: dict[str, Any]) -> Grounded:
     tokens = segment["tokens"]
-    place = {index: number for number, index in enumerate(at for at, token in enumerate(tokens) if token.strip())}
+    kept = [index for index, token in enumerate(tokens) if token.strip()]
+    place = {index: number for number, index in enumerate(kept)}
     words = tuple(tokens[index].strip() for index in place)
     return Grounded(words, tuple(sorted(_phrases(segment, place))))
 
 
 def _phrases(segment: dict[str, Any], place: dict[int, int]) -> Iterator[Phrase]:
-    """A word that was boxed on several frames keeps the first."""
+    """Yield a phrase for each boxed word. A word that was boxed on several frames keeps the first frame's boxes."""
     boxes: dict[int, dict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))
     columns = (segment.get(name, ()) for name in ("process_idx", "process_bnd_box", "frame_ind"))
     for indices, box, frame in zip(*columns, strict=True):
@@ -67,5 +72,5 @@ def _phrases(segment: dict[str, Any], place: dict[int, int]) -> Iterator[Phrase]
         for index in (index for index in map(int, indices) if index in place and left < right and top < bottom):
             boxes[place[index]][int(frame)].append((left, top, right, bottom))
     for word, by_frame in boxes.items():
-        frame, own = next(iter(by_frame.items()))
-        yield Phrase(word, word + 1, tuple(own), (frame + 0.5) / FRAMES)
+        frame, first_boxes = next(iter(by_frame.items()))
+        yield Phrase(word, word + 1, tuple(first_boxes), (frame + 0.5) / FRAMES)
