@@ -12,6 +12,7 @@ from vlp.data.text.cleaning import clean, rejoin
 from vlp.errors import UserError
 
 MAX_CHARACTERS = 100_000  # This fills any model's positions many times over, and spares tokenising a whole book.
+ABSENT = -1  # This stands for a special token that a vocabulary lacks. A causal model's has no mask and no unknown.
 _MOST_WORDS = 4000  # A vocabulary that is made from the training texts has at most this many whole words.
 
 
@@ -19,8 +20,8 @@ _MOST_WORDS = 4000  # A vocabulary that is made from the training texts has at m
 class SpecialTokens:
     start: int
     end: int
-    mask: int
-    unknown: int
+    mask: int = ABSENT
+    unknown: int = ABSENT
 
 
 class Tokenizer:
@@ -36,7 +37,8 @@ class Tokenizer:
     @classmethod
     def from_transformers(cls, tokenizer: Any) -> "Tokenizer":
         ids = (tokenizer.cls_token_id, tokenizer.sep_token_id, tokenizer.mask_token_id, tokenizer.unk_token_id)
-        return cls(tokenizer.backend_tokenizer.to_str(), SpecialTokens(*ids))
+        specials = SpecialTokens(*(ABSENT if token is None else token for token in ids))
+        return cls(tokenizer.backend_tokenizer.to_str(), specials)
 
     @classmethod
     def from_texts(cls, texts: Iterable[str]) -> "Tokenizer":
@@ -83,5 +85,6 @@ class Tokenizer:
     def unwritable(self, vocabulary: int) -> list[int]:
         """Return the tokens that decoding must never emit. A model's `vocabulary` may be larger than this one."""
         added = [token for token, entry in self._backend.get_added_tokens_decoder().items() if entry.special]
-        never = {*added, self.specials.start, self.specials.mask, self.specials.unknown, *range(len(self), vocabulary)}
-        return sorted(never - {self.specials.end})
+        # The start token is among those if it is special. A chat model's is the colon before its reply, which is not.
+        never = {*added, self.specials.mask, self.specials.unknown, *range(len(self), vocabulary)}
+        return sorted(never - {self.specials.end, ABSENT})
