@@ -10,7 +10,7 @@ from vlp.data.batch import pack
 from vlp.data.media.tensors import Pixels
 from vlp.data.text.sequences import causal_sequence
 from vlp.kernels import attention
-from vlp.models.backbones import create_backbone, measure_backbone
+from vlp.models.backbones import new_backbone
 from vlp.models.config import ModelConfig
 from vlp.models.spec import LanguageModelSpec, ModelSpec
 from vlp.models.unified import UnifiedModel
@@ -24,8 +24,7 @@ TOKENS = 16
 def network_of(preset: str) -> UnifiedModel:
     """Return the preset's network with random weights, and with its dropout and the fast kernels."""
     config = ModelConfig(**yaml.safe_load((CONFIGS / "models" / f"{preset}.yaml").read_text()))
-    backbone = create_backbone(config, pretrained=False)
-    vision = measure_backbone(backbone, config)
+    backbone, vision = new_backbone(config, pretrained=False)
     width, depth, heads = BERT_SIZES[preset]
     bert = LanguageModelSpec(
         vocabulary_size=30522, max_positions=512, width=width, depth=depth, heads=heads, mlp_width=4 * width

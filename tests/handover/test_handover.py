@@ -51,7 +51,7 @@ def test_the_readmes_commands(tmp_path):
     (tmp_path / "photos").mkdir()
     with (tmp_path / "captions.csv").open("w") as file:
         csv.writer(file).writerow(("file", "caption"))
-        for sample in Shapes("train", 24):
+        for sample in Shapes("train", 12):
             sample.media.save(tmp_path / "photos" / f"{sample.key}.jpg")
             csv.writer(file).writerow((f"{sample.key}.jpg", sample.texts[0].text))
     for name in ("launch", "finetune", ".venv"):

@@ -13,7 +13,7 @@ from vlp.data.text.sequences import IGNORE_INDEX
 from vlp.kernels import attention, checkpoint_activations, compile_blocks, linear, use_fast_kernels
 from vlp.kernels.dropout import FastDropout
 from vlp.models.attention import DotProductAttention
-from vlp.models.backbones import create_backbone
+from vlp.models.backbones import new_backbone
 from vlp.models.build import new_network
 from vlp.models.config import ModelConfig
 from vlp.models.language.bert import GeluMlp
@@ -115,7 +115,7 @@ def test_unfused_attention(monkeypatch):
 
 
 def test_the_quick_gelu_block():
-    ours = create_backbone(ModelConfig(**VIT, image_size=32), pretrained=False)
+    ours, _ = new_backbone(ModelConfig(**VIT, image_size=32), pretrained=False)
     use_fast_kernels(ours)
     for block in ours.blocks:
         torch.nn.init.normal_(block.mlp.fc1.bias)

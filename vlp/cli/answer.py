@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> None:
         "--json", action="store_true", help="print lines of {question_id, answer, confidence, runners_up}"
     )
     add_column_flags(parser, captions=False)
-    add_model_flags(parser)
+    add_model_flags(parser, required=False)
     flags = parser.parse_intermixed_args(arguments)
     if flags.questions and not flags.image:
         _answer_file(flags)

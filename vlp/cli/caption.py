@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 def main(arguments: list[str]) -> None:
     parser = Parser(prog="vlp caption", description="Describe images and clips, one line each.")
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE_OR_FOLDER")
-    add_model_flags(parser)
+    add_model_flags(parser, required=False)
     parser.add_argument("--json", action="store_true", help="print lines of {file, caption, confidence, truncated}")
     parser.add_argument("--ground", action="store_true", help="also give each phrase a box, in pixels")
     parser.add_argument("--seed", type=int, default=0, help="the seed of --sample")
@@ -35,6 +35,7 @@ def main(arguments: list[str]) -> None:
         batch_size=flags.batch_size,
         seed=flags.seed,
         count=flags.count,
+        prompt=flags.prompt,
         style=flags.style,
         prefix=flags.prefix,
         ground=flags.ground,
@@ -48,6 +49,7 @@ def main(arguments: list[str]) -> None:
 def _add_steering_flags(parser: Parser) -> None:
     add = parser.add_argument_group("steering").add_argument
     add("--count", type=positive, default=1, help="different captions for each file, a line each")
+    add("--prompt", metavar="TEXT", help="ask SmolVLM or an lm preset for this, instead of a caption")
     add("--style", help="a style that the model was finetuned on, such as positive")
     add("--prefix", default="", metavar="TEXT", help="what each caption begins with")
     add("--include", nargs="+", action="extend", default=[], metavar="WORD", help="words that must appear")

@@ -22,10 +22,17 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+_DEFAULT_MODEL_SIZE = "1.0 GB"
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that say which model to load, and how to run it."""
-    parser.add_argument("--model", required=True, metavar="DIR", help="a saved model, a checkpoint or a GIT checkpoint")
+
+def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    """Add the flags that say which model to load, and how to run it. Unless one is `required`, it has a default."""
+    kinds = "a saved model, a checkpoint, a SmolVLM or a GIT, by its folder or its name on the hub"
+    parser.add_argument(
+        "--model", required=required, help=kinds if required else f"{kinds}; by default {DEFAULT_MODEL}"
+    )
+    parser.add_argument("--tiles", type=positive, metavar="N", help="see up to N tiles of an image, for small print")
     parser.add_argument("--device", help="cpu, cuda, cuda:1, ...; by default a GPU if there is one")
     parser.add_argument("--precision", choices=("fp32", "bf16", "int8"), default="fp32", help="int8 is for a CPU")
     parser.add_argument("--batch_size", type=positive, help="how many images are read at a time")
@@ -36,7 +43,9 @@ def load_model(flags: argparse.Namespace) -> "Model":
     from vlp.pretrained import load
 
     keep_freed_memory()
-    return load(flags.model, flags.device, flags.precision)
+    if flags.model is None:
+        log.info("Using %s, a download of %s the first time; --model names another", DEFAULT_MODEL, _DEFAULT_MODEL_SIZE)
+    return load(DEFAULT_MODEL if flags.model is None else flags.model, flags.device, flags.precision, flags.tiles)
 
 
 def print_results(

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 def main(arguments: list[str]) -> None:
     parser = Parser(prog="vlp serve", description="Try a model in the browser, or call it through JSON.")
-    add_model_flags(parser)
+    add_model_flags(parser, required=False)
     add = parser.add_argument
     add("--vqa_model", metavar="DIR", help="another model, for the questions")
     add("--host", default="127.0.0.1", help="anyone who can reach it can use the model (default: %(default)s)")
@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> None:
     with listener:
         model = vqa_model = load_model(flags)
         if flags.vqa_model:
-            vqa_model = load(flags.vqa_model, flags.device, flags.precision)
+            vqa_model = load(flags.vqa_model, flags.device, flags.precision, flags.tiles)
         app = application(model, vqa_model, flags.max_upload_mb, is_local(flags.host))
         host = f"[{flags.host}]" if ":" in flags.host else flags.host
         log.info("Open http://%s:%d/ ; Ctrl-C stops it", host, listener.getsockname()[1])

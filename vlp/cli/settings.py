@@ -134,7 +134,7 @@ def _preset_layers(recipe: str, chosen: Layer) -> list[Layer]:
         model = _read_preset("models", preset, "--preset") | _read_preset("models", architecture, "--architecture")
     layers = [{"preset": preset, "model": model}, _read_preset(recipe, preset, "--preset")]
     if model.get("decoder"):
-        layers.append(_read_preset("classic", preset, "--preset"))
+        layers.append(_read_preset("classic", preset, "with a baseline, --preset"))
     # An objective may have settings of its own, as self-critical training has a lower rate.
     for_objective = CONFIGS / recipe / str(chosen.get("objective")) / f"{preset}.yaml"
     return [*layers, _read_yaml(for_objective)] if for_objective.is_file() else layers

@@ -60,7 +60,7 @@ class FeatureCache:
         absent = world.run_on_main_process(
             lambda: sorted(place for entry, place in places.items() if not entry.exists())
         )
-        if absent and not world.run_on_main_process(lambda: self._has_room(len(absent))):
+        if absent and not world.run_on_main_process(lambda: self._has_room([samples[place].media for place in absent])):
             return samples
         if absent:
             log.info("Computing the frozen vision encoder's features of %d samples, into %s", len(absent), self._root)
@@ -75,10 +75,10 @@ class FeatureCache:
     def _compute(self, samples: list[Sample], share: Share) -> set[Path]:
         """Write each sample's features to its key. Return the keys of the unreadable samples."""
         encoder = copy.deepcopy(self._encoder).to(self._world.device, self._dtype).eval()
-        frames = self._image_processor.frames
-        loader = evaluation_loader(
-            ListSource(samples), self._image_processor, share._replace(micro_batch_size=max(1, 32 // frames))
-        )
+        processor = self._image_processor
+        # Images differ in their number of tiles, and clips in their template, and an entry must hold no padding.
+        at_once = 1 if processor.tiles > 1 or processor.chat else max(1, 32 // processor.frames)
+        loader = evaluation_loader(ListSource(samples), processor, share._replace(micro_batch_size=at_once))
         failed = []
         hide_bar = None if self._world.is_main_process else True  # With None, tqdm shows it only on a terminal.
         batches = self._world.watchdog.watched(loader.one_epoch())
@@ -92,10 +92,15 @@ class FeatureCache:
                 write_atomically(entry, _serialised(visual, row))
         return set(self._world.gather(failed))
 
-    def _has_room(self, entries: int) -> bool:
+    def _has_room(self, absent: list[Media]) -> bool:
+        """Say whether the features fit, if each takes as much room as the first."""
+        try:
+            first = self._image_processor(absent[0])
+        except BadSample:
+            first = self._image_processor.blank()
         with torch.no_grad():
-            _, tokens, width = self._encoder.eval()(self._image_processor.blank()).features.shape
-        needed = entries * tokens * (width * self._dtype.itemsize + 20)  # A token's box and time take 20 bytes.
+            _, tokens, width = self._encoder.eval()(first).features.shape
+        needed = len(absent) * tokens * (width * self._dtype.itemsize + 20)  # A token's box and time take 20 bytes.
         used = sum(file.stat().st_size for file in self._root.glob("*/*/*.safetensors"))
         if used + needed > self._limit:
             log.warning(

@@ -134,7 +134,8 @@ class Loader(Dataset):
         inputs = join([item.inputs for item in filled])
         if drop and isinstance(inputs, Pixels):
             kept = np.stack([np.sort(random.permutation(drop.patches)[: drop.kept]) for random in randoms])
-            inputs = inputs._replace(kept_patches=torch.from_numpy(kept))
+            # A template has a slot for every patch, so the model makes its own.
+            inputs = inputs._replace(kept_patches=torch.from_numpy(kept), template=None)
         sequences = [sequence for item in filled for sequence in item.sequences]
         return Batch(
             inputs=inputs,

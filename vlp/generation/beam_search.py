@@ -59,23 +59,26 @@ def generate(
     seeds: Sequence[int] | None = None,
     constraints: Constraints | None = None,
     max_positions: float = math.inf,
+    add_start: bool = True,
 ) -> list[list[list[Hypothesis]]]:
     """Return the best sequences of each group of each image, best first.
 
     `prompts` has, for each image, the tokens that each of its groups begins with. By default there is one group, with
     none. Sampling draws from `seeds`, one for each image, so that no result depends on the rest of the batch. A
-    sequence is also cut off where it and its prompt fill the model's `max_positions`.
+    sequence is also cut off where it and its prompt fill the model's `max_positions`. The start token goes before
+    each prompt, unless `add_start` is false, as it is for a chat model's questions.
     """
     prompts = prompts or [[[]]] * len(visual.features)
     decoding = constraints.widened(decoding) if constraints else decoding
     device = visual.features.device
-    beams = _Beams.begin(prompts, seeds, decoding, max_positions, device)
+    start = [vocabulary.start] if add_start else []
+    beams = _Beams.begin(prompts, seeds, decoding, max_positions + 1 - len(start), device)
     images, groups, width = beams.log_probs.shape
     first_beams = width * torch.arange(groups, device=device)[:, None]
     unwritable = torch.tensor(vocabulary.unwritable, dtype=torch.long, device=device)
     results: list[list[list[Hypothesis]]] = [[] for _ in range(images)]
 
-    state, logits = model.prefill(visual, [[[vocabulary.start, *prompt] for prompt in row] for row in prompts], width)
+    state, logits = model.prefill(visual, [[[*start, *prompt] for prompt in row] for row in prompts], width)
     logits = logits.repeat_interleave(width, dim=1)
     for step in range(decoding.max_length):
         log_probs = logits.log_softmax(dim=-1, dtype=torch.float32).index_fill_(-1, unwritable, -math.inf)

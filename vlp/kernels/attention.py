@@ -20,10 +20,14 @@ class FastAttention(DotProductAttention):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         if fused_is_faster(query):
             return super().forward(query, key, value, mask)
-        scores = (query * query.shape[-1] ** -0.5) @ key.mT
+        batch, heads, length, head_width = query.shape
+        # The heads that share their keys are taken as one longer query, so the keys need no copies.
+        in_groups = (query * head_width**-0.5).reshape(batch, key.shape[1], -1, head_width)
+        scores = (in_groups @ key.mT).view(batch, heads, length, -1)
         if mask is not None:
             scores += (torch.where(mask, 0, -math.inf) if mask.dtype == torch.bool else mask).to(scores.dtype)
-        return (scores.softmax(dim=-1) @ value).transpose(1, 2).flatten(2)
+        attended = scores.softmax(dim=-1).view(*in_groups.shape[:3], -1) @ value
+        return attended.view(batch, heads, length, -1).transpose(1, 2).flatten(2)
 
 
 def choose_timm_attention(module: nn.Module) -> None:

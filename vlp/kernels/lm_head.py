@@ -41,10 +41,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, gradient = ctx.saved_tensors
         scale = scale[:, None]
+        for_hidden = linear(gradient, weight.T).mul(scale).to(hidden.dtype)
+        if not any(ctx.needs_input_grad[1:3]):  # The head is frozen, as it is beside LoRA.
+            return for_hidden, None, None, None, None
         # The bias is the weight of an input that is always 1, so one product gives both gradients.
         scaled = pad(hidden, (0, 16), value=1).mul(scale).to(hidden.dtype)
         for_weight_and_bias = weight_gradient(gradient, scaled)[: ctx.classes]
-        for_hidden = linear(gradient, weight.T).mul(scale).to(hidden.dtype)
         return for_hidden, for_weight_and_bias[:, :-16], for_weight_and_bias[:, -1], None, None
 
 

@@ -12,8 +12,12 @@ class DotProductAttention(nn.Module):
     """Scaled dot-product attention. It has no dropout on its weights, which would rule out a CPU's fused kernel."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        """Take [batch, heads, length, head width] and return [batch, length, width]. A float mask is added."""
-        return scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2)
+        """Take [batch, heads, length, head width] and return [batch, length, width]. A float mask is added.
+
+        Keys and values may have fewer heads, each of which serves a group of the query's.
+        """
+        grouped = key.shape[1] != query.shape[1]
+        return scaled_dot_product_attention(query, key, value, mask, enable_gqa=grouped).transpose(1, 2).flatten(2)
 
 
 class PrefixAttention(nn.Module):

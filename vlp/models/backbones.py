@@ -1,6 +1,8 @@
 """timm's models as vision backbones. Calling one gives [batch, class tokens and then the grid by rows, width]."""
 
 import math
+from dataclasses import replace
+from pathlib import Path
 from types import MethodType
 from typing import Any, cast
 
@@ -13,20 +15,58 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from vlp.errors import UserError
-from vlp.models.config import Architecture
-from vlp.models.spec import VisionEncoderSpec
+from vlp.models.config import BUILT_IN_TOWER, Architecture
+from vlp.models.convert import vision
+from vlp.models.spec import PooledVector, VisionEncoderSpec
+from vlp.models.weights import load_tower
 
 
-def create_backbone(architecture: Architecture, pretrained: bool) -> nn.Module:
-    name, options = architecture.tower, dict(architecture.tower_options)
+def new_backbone(architecture: Architecture, pretrained: bool) -> tuple[nn.Module, VisionEncoderSpec]:
+    """Return the tower that the user named, with its spec."""
+    if "/" in architecture.tower or Path(architecture.tower).is_dir():
+        model = vision.published_tower(architecture.tower)
+    else:
+        model = vision.TimmModel(architecture.tower, {})
+    from_transformers = model.normalisation is not None
+    backbone = _timm_backbone(architecture, model, pretrained and not from_transformers, architecture.tower)
+    if from_transformers:
+        backbone.pretrained_cfg = backbone.pretrained_cfg | model.normalisation
+        if pretrained:
+            load_tower(backbone, vision.tower_weights(architecture.tower, architecture.image_size), architecture.tower)
+    pooled_vector: PooledVector = "unused"
+    if architecture.lm:  # Idefics3, which such a model is exported as, has no pooled vector.
+        pooled_vector = "removed"
+    elif architecture.tower != BUILT_IN_TOWER and not getattr(backbone, "num_prefix_tokens", 0):
+        pooled_vector = "token"
+    _set_pooled_vector(backbone, pooled_vector)
+    spec = replace(measure_backbone(backbone, architecture), pooled_vector=pooled_vector)
+    if model.name != architecture.tower:
+        spec = replace(spec, timm_name=model.name, timm_options=model.options)
+    return backbone, spec
+
+
+def stored_backbone(architecture: Architecture, spec: VisionEncoderSpec) -> nn.Module:
+    """Return the backbone that `spec` describes, with random weights and no download."""
+    backbone = _timm_backbone(architecture, vision.TimmModel(spec.timm_name or architecture.tower, spec.timm_options))
+    _set_pooled_vector(backbone, spec.pooled_vector)
+    return backbone
+
+
+def _timm_backbone(
+    architecture: Architecture, model: vision.TimmModel, pretrained: bool = False, source: str = ""
+) -> Any:
+    """Create a timm model. Pretrained weights come from `source` if that is an `hf-hub:` name."""
+    name, options = model.name, model.options | architecture.tower_options
     if not timm.is_model(name):
         raise UserError(f"--model.tower: timm has no model {name!r}; see `timm.list_models()`")
-    if name.endswith(".openai"):  # The default file of these repositories is a pickle.
-        options["pretrained_cfg_overlay"] = {"hf_hub_filename": "open_clip_model.safetensors"}
     try:
         defaults = timm.get_pretrained_cfg(name)
         if defaults and defaults.fixed_input_size:
             options["img_size"] = architecture.image_size
+        if source.startswith(vision.TIMM_HUB):
+            name, options["pretrained_cfg_overlay"] = source, {"hf_hub_filename": "model.safetensors"}
+        elif name.endswith(".openai"):  # The default file of these repositories is a pickle.
+            options["pretrained_cfg_overlay"] = {"hf_hub_filename": "open_clip_model.safetensors"}
         backbone = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
     except (RuntimeError, TypeError, OSError) as error:
         remedy = "; --model.tower_pretrained false trains it from scratch" if pretrained else ""
@@ -36,6 +76,12 @@ def create_backbone(architecture: Architecture, pretrained: bool) -> nn.Module:
     return backbone
 
 
+def _set_pooled_vector(backbone: Any, pooled_vector: PooledVector) -> None:
+    backbone.has_pooled_token = pooled_vector == "token"
+    if pooled_vector == "removed" and getattr(backbone, "attn_pool", None):
+        backbone.attn_pool = None
+
+
 def measure_backbone(backbone: Any, architecture: Architecture) -> VisionEncoderSpec:
     """Find a backbone's sizes by showing it one image."""
     size = architecture.image_size
@@ -43,10 +89,10 @@ def measure_backbone(backbone: Any, architecture: Architecture) -> VisionEncoder
         raise UserError(f"--model.image_size must be a multiple of {patch}, the size of {architecture.tower}'s patches")
     counter = FlopCounterMode(display=False)
     without_onednn = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
-    # The counter knows only the plain kernels.
-    with without_onednn, sdpa_kernel(SDPBackend.MATH), torch.no_grad(), counter:
+    # The counter knows only the plain kernels, and without gradients it trips over SigLIP's pooling head.
+    with without_onednn, sdpa_kernel(SDPBackend.MATH), torch.enable_grad(), counter:
         _, tokens, width = backbone.eval()(torch.zeros(1, 3, size, size)).shape
-    class_tokens = getattr(backbone, "num_prefix_tokens", 0)
+    class_tokens = getattr(backbone, "num_prefix_tokens", 0) + backbone.has_pooled_token
     return VisionEncoderSpec(
         width=width,
         grid_size=math.isqrt(tokens - class_tokens),
@@ -57,9 +103,9 @@ def measure_backbone(backbone: Any, architecture: Architecture) -> VisionEncoder
     )
 
 
-def resize_backbone(source: nn.Module, architecture: Architecture) -> nn.Module:
+def resize_backbone(source: nn.Module, architecture: Architecture, spec: VisionEncoderSpec) -> nn.Module:
     """Return a backbone with the same weights for another image size. A ViT's position embedding is interpolated."""
-    target: Any = create_backbone(architecture, pretrained=False)
+    target: Any = stored_backbone(architecture, spec)
     weights = source.state_dict()
     if (table := weights.get("pos_embed")) is not None and table.shape != target.pos_embed.shape:
         class_tokens = 0 if getattr(target, "no_embed_class", False) else target.num_prefix_tokens
@@ -83,6 +129,15 @@ def with_class_tokens(tokens: Tensor, chosen: Tensor | None, class_tokens: int) 
 
 def _tokens(backbone: Any, images: Tensor, patches: Tensor | None = None) -> Tensor:
     """Return the backbone's tokens. A plain ViT can be given `patches`, [batch, n], and then sees only those."""
+    tokens = _last_hidden_states(backbone, images, patches)
+    if not backbone.has_pooled_token:
+        return tokens
+    # SigLIP pools by attention, and the other backbones by the mean.
+    pooled = backbone.attn_pool(tokens) if getattr(backbone, "attn_pool", None) else tokens.mean(dim=1)
+    return torch.cat([pooled[:, None], tokens], dim=1)
+
+
+def _last_hidden_states(backbone: Any, images: Tensor, patches: Tensor | None) -> Tensor:
     if patches is not None:
         tokens = backbone._pos_embed(backbone.patch_embed(images))
         tokens = backbone.norm_pre(with_class_tokens(tokens, patches, backbone.num_prefix_tokens))

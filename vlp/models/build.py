@@ -14,20 +14,23 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from vlp.data.media.features import FeatureWidths
 from vlp.data.text.tokenizer import Tokenizer
 from vlp.errors import UserError
-from vlp.models.backbones import create_backbone, measure_backbone, resize_backbone
+from vlp.models.backbones import measure_backbone, new_backbone, resize_backbone, stored_backbone
 from vlp.models.classic import decoder_named
 from vlp.models.config import Architecture, ModelConfig
 from vlp.models.convert import load_language_model
 from vlp.models.convert.hub import PretrainedLanguageModel
 from vlp.models.heads import Head
-from vlp.models.network import Network, Weights
-from vlp.models.spec import LanguageModelSpec, ModelSpec
+from vlp.models.network import Network
+from vlp.models.spec import LanguageModelSpec, ModelSpec, Weights
 from vlp.models.unified import UnifiedModel
 from vlp.models.weights import load_strictly
 
 log = logging.getLogger(__name__)
 
-_FIXED_BY_WEIGHTS = ("tower", "tower_options", "bert", "width", "depth", "heads", "decoder", "encoder", "decoder_width")
+_FIXED_BY_WEIGHTS = (
+    *("tower", "tower_options", "pooling", "bert", "lm", "width", "depth", "heads"),
+    *("decoder", "encoder", "decoder_width"),
+)
 _LEAST_SCRATCH_POSITIONS = 256
 
 
@@ -39,15 +42,15 @@ def new_network(
     With the widths of `stored` features, it takes those and has no vision encoder. A vocabulary from scratch has a
     token for each common word of `texts`.
     """
-    sizes, tokenizer, weights = load_language_model(config.bert) if config.bert else _from_scratch(config, texts)
+    sizes, tokenizer, weights, chat = _language_model(config, texts)
     if config.decoder and (width := config.decoder_width):
         sizes = replace(sizes, width=width, mlp_width=4 * width, heads=math.gcd(width, 8))
     if stored:
-        backbone, spec = None, ModelSpec(config.architecture, sizes, None, *stored)
+        backbone, spec = None, ModelSpec(config.architecture, sizes, None, *stored, chat=chat)
     else:
-        backbone = create_backbone(config, bool(config.tower_pretrained))
-        vision_encoder = measure_backbone(backbone, config)
-        spec = ModelSpec(config.architecture, sizes, vision_encoder, vision_encoder.width)
+        backbone, vision_encoder = new_backbone(config, bool(config.tower_pretrained))
+        feature_width = vision_encoder.width * config.shuffled_side**2
+        spec = ModelSpec(config.architecture, sizes, vision_encoder, feature_width, chat=chat)
     network = _network(spec, backbone)
     network.start_from(weights)
     return network, tokenizer
@@ -56,7 +59,7 @@ def new_network(
 def stored_network(spec: ModelSpec, heads: Callable[[], Iterable[Head]], weights: Weights, source: str) -> Network:
     """Build a network with the heads that `heads` makes, and give it exactly these `weights`."""
     with _without_storage():
-        backbone = create_backbone(spec.architecture, pretrained=False) if spec.vision_encoder else None
+        backbone = stored_backbone(spec.architecture, spec.vision_encoder) if spec.vision_encoder else None
         network = _network(spec, backbone)
         network.heads.update({head.name: head for head in heads()})
     network.lm_head.allowed_tokens = weights.get("lm_head.allowed_tokens")
@@ -69,8 +72,12 @@ def adapt_network(source: Network, architecture: Architecture, stored: FeatureWi
     for name in _FIXED_BY_WEIGHTS:
         if getattr(architecture, name) != (fixed := getattr(source.spec.architecture, name)):
             raise UserError(f"--model.{name} cannot differ from the starting model's {fixed!r}")
+    if architecture.shuffled_side != source.spec.architecture.shuffled_side:
+        raise UserError(
+            f"--model.pool cannot differ from the starting model's pixel shuffle of {source.spec.architecture.pool}"
+        )
     if stored:
-        backbone, spec = None, ModelSpec(architecture, source.spec.language_model, None, *stored)
+        backbone, spec = None, ModelSpec(architecture, source.spec.language_model, None, *stored, chat=source.spec.chat)
     else:
         backbone, spec = _adapt_vision_encoder(source, architecture)
     network = _network(spec, backbone)
@@ -94,11 +101,21 @@ def _adapt_vision_encoder(source: Network, architecture: Architecture) -> tuple[
     old_size, new_size = source.spec.architecture.image_size, architecture.image_size
     if new_size == old_size:
         return encoder.backbone, replace(source.spec, architecture=architecture)
-    backbone = resize_backbone(encoder.backbone, architecture)
+    backbone = resize_backbone(encoder.backbone, architecture, encoder.spec)
     measured = measure_backbone(backbone, architecture)
     resize_to = encoder.spec.resize_to and encoder.spec.resize_to * new_size // old_size
     resized = replace(encoder.spec, grid_size=measured.grid_size, flops=measured.flops, resize_to=resize_to)
     return backbone, replace(source.spec, architecture=architecture, vision_encoder=resized)
+
+
+def _language_model(config: ModelConfig, texts: Iterable[str]) -> PretrainedLanguageModel:
+    if not (name := config.lm or config.bert):
+        return _from_scratch(config, texts)
+    pretrained = load_language_model(name, "--model.lm" if config.lm else "--model.bert")
+    if bool(pretrained.chat) != bool(config.lm):
+        kind, flag = ("causal", "--model.lm") if pretrained.chat else ("masked", "--model.bert")
+        raise UserError(f"{name} is a {kind} language model; name it with {flag}")
+    return pretrained
 
 
 def _from_scratch(config: ModelConfig, texts: Iterable[str]) -> PretrainedLanguageModel:

@@ -7,6 +7,7 @@ from vlp.errors import UserError
 from vlp.settings import at_least, within
 
 BUILT_IN_TOWER = "vlp_tiny"
+MAX_TILES = 37  # This is a grid of six by six, and the whole picture.
 
 
 @dataclass
@@ -14,14 +15,18 @@ class Architecture:
     """The flags that decide which weights a model has and what it is shown. A stored model keeps these.
 
     Args:
-        tower: The vision encoder, which is any timm ViT or CNN.
+        tower: The vision encoder, which is any ViT or CNN by its timm or `hf-hub:` name, or a SigLIP, CLIP or DINOv2 by
+            its transformers name.
         tower_options: More arguments for `timm.create_model`.
         image_size: The side of the square that the vision encoder sees, in pixels.
-        pool: Average the vision encoder's grid in squares of this many patches a side.
+        pool: Merge the vision encoder's grid in squares of this many patches a side.
+        pooling: How a square is merged: by its average, or by a pixel shuffle, which keeps all of its features.
+        tiles: The most tiles that the vision encoder sees of a picture. One of them is the whole picture.
         frames: How many frames of a clip the model sees. With more than one it has a time embedding.
         clip_pool: Pool each frame of a clip by this much more, to keep the prefix short.
-        bert: The BERT checkpoint that gives the language model its size, weights and vocabulary. With null it starts
-            from scratch, with a vocabulary that can spell any text.
+        bert: The BERT, RoBERTa, XLM-R or DistilBERT that gives the language model its size, weights and vocabulary.
+            With neither this nor `lm` it starts from scratch, with a vocabulary that can spell any text.
+        lm: A causal language model to start from instead: a Llama, SmolLM2, Mistral, Qwen2 or Qwen3.
         width: The hidden size of a language model that starts from scratch.
         depth: The number of blocks of a language model that starts from scratch, or of a baseline's transformer.
         heads: The number of attention heads of a language model that starts from scratch.
@@ -35,9 +40,12 @@ class Architecture:
     tower_options: dict[str, Any] = field(default_factory=dict)
     image_size: int = 64
     pool: int = 1
+    pooling: Literal["average", "shuffle"] = "average"
+    tiles: int = 1
     frames: int = 1
     clip_pool: int = 2
     bert: str | None = None
+    lm: str | None = None
     width: int = 128
     depth: int = 2
     heads: int = 4
@@ -48,6 +56,16 @@ class Architecture:
     def __post_init__(self) -> None:
         at_least(1, "--model.", self, "image_size", "pool", "frames", "clip_pool")
         at_least(1, "--model.", self, "width", "depth", "heads", "decoder_width")
+        within(1, MAX_TILES, "--model.", self, "tiles")
+        if self.lm and self.bert:
+            raise UserError("give --model.lm or --model.bert, not both; to drop a preset's, set it to null")
+        if self.decoder and (self.lm or self.tiles > 1):
+            raise UserError(f"the baseline {self.decoder} takes neither --model.lm nor --model.tiles")
+
+    @property
+    def shuffled_side(self) -> int:
+        """Return the side of the squares whose patches stand side by side in one feature. Averaging gives 1."""
+        return self.pool if self.pooling == "shuffle" else 1
 
 
 @dataclass

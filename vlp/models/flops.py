@@ -10,22 +10,23 @@ def vision_training_flops(network: Network, inputs: Inputs) -> float:
     """Count the vision encoder's work on a batch."""
     if not isinstance(inputs, Pixels):
         return 0
-    encoder, (images, frames) = network.vision_encoder, inputs.values.shape[:2]
+    encoder, frames = network.vision_encoder, inputs.frames
+    pictures = inputs.values.shape[:2].numel() if inputs.present is None else int(inputs.present.sum())
     assert encoder is not None
     share = 1.0
     if inputs.kept_patches is not None and encoder.skips_dropped_patches(frames):
         share = inputs.kept_patches.shape[1] / encoder.pooled_patches(frames)
-    return images * frames * encoder.spec.flops * share * (1 if encoder.frozen else TRAINING_PASSES)
+    return pictures * encoder.spec.flops * share * (1 if encoder.frozen else TRAINING_PASSES)
 
 
 def visual_token_count(network: Network, inputs: Inputs) -> int:
     """Return how many visual tokens each image or clip of a batch has."""
     if not isinstance(inputs, Pixels):
         return inputs.features.shape[1]
-    encoder, frames = network.vision_encoder, inputs.values.shape[1]
+    encoder, frames = network.vision_encoder, inputs.frames
     assert encoder is not None
     patches = encoder.pooled_patches(frames) if inputs.kept_patches is None else inputs.kept_patches.shape[1]
-    return frames * (encoder.spec.class_tokens + patches)
+    return inputs.values.shape[1] * (encoder.spec.class_tokens + patches)
 
 
 def lm_head_flops(network: Network) -> int:

@@ -22,6 +22,7 @@ class LMHead(nn.Module):
     """
 
     weight: Tensor
+    bias: Tensor
     allowed_tokens: Tensor | None  # These are in ascending order, and None allows all.
 
     def __init__(self, spec: LanguageModelSpec) -> None:
@@ -31,7 +32,10 @@ class LMHead(nn.Module):
             dense, norm = nn.Linear(spec.width, spec.width), nn.LayerNorm(spec.width, spec.norm_eps)
             self.transform = nn.Sequential(dense, nn.GELU(), norm)
         self.weight = nn.Parameter(torch.zeros(spec.vocabulary_size, spec.width))
-        self.bias = nn.Parameter(torch.zeros(spec.vocabulary_size))
+        if spec.head_bias:
+            self.bias = nn.Parameter(torch.zeros(spec.vocabulary_size))
+        else:  # These zeros are neither trained nor stored.
+            self.register_buffer("bias", torch.zeros(spec.vocabulary_size), persistent=False)
         self.register_buffer("allowed_tokens", None)
 
     def forward(

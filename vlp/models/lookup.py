@@ -1,4 +1,4 @@
-"""Finding a baseline, a language model family or a converter by its name, with no registry."""
+"""Finding a baseline or a language model family by its name, with no registry."""
 
 from importlib import import_module
 from importlib.util import find_spec

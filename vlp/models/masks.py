@@ -2,7 +2,7 @@
 
 The prefix attends only to itself. A text token attends to its image's prefix and to its own sequence: to all of it if
 the sequence is bidirectional, and to the tokens up to itself if it is causal. The mask is the only difference between
-the encoder and the decoder.
+the encoder and the decoder. Under a causal language model the prefix is causal too.
 
                  keys:  prefix   causal   bidirectional
     prefix              # # #    . . .    . . .
@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from vlp.data.batch import PackedText
-from vlp.models.projector import Prefix
+from vlp.models.prefix import Prefix
 
 
 class AttentionLayout(NamedTuple):
@@ -57,16 +57,18 @@ class AttentionLayout(NamedTuple):
         return hidden if self.prefix_outputs else hidden[self.images * self.prefix_length :]
 
 
-def prefix_and_text_layout(prefix: Prefix, text: PackedText) -> AttentionLayout:
+def prefix_and_text_layout(prefix: Prefix, text: PackedText, causal_prefix: bool = False) -> AttentionLayout:
     """Lay out a pass over whole sequences, as in training and in a prefill."""
-    images, prefix_length, _ = prefix.tokens.shape
-    prefix_positions = torch.arange(prefix_length, device=text.positions.device).repeat(images)
+    prefix_length, prefix_mask = prefix.tokens.shape[1], padding_mask(prefix.valid)
+    if causal_prefix:
+        causal = torch.ones(prefix_length, prefix_length, dtype=torch.bool, device=prefix.tokens.device).tril()
+        prefix_mask = causal[None, None] if prefix_mask is None else prefix_mask & causal
     text_positions = text.positions + prefix.lengths[text.image_of_tokens]
     return AttentionLayout(
-        positions=torch.cat([prefix_positions, text_positions]),
+        positions=torch.cat([prefix.positions.flatten(), text_positions]),
         text_mask=after_prefix(prefix, sequence_mask(text))[:, None],
         prefix_length=prefix_length,
-        prefix_mask=padding_mask(prefix.valid),
+        prefix_mask=prefix_mask,
         text=text,
     )
 

@@ -11,12 +11,10 @@ from vlp.data.media.tensors import Inputs, Pixels, VisualFeatures
 from vlp.models.captioner import Captioner, DecodingState, Policy, Prompts
 from vlp.models.heads import Head
 from vlp.models.lm_head import LMHead
-from vlp.models.spec import ModelSpec
+from vlp.models.spec import ModelSpec, Weights
 from vlp.models.vision_encoder import VisionEncoder
 
 log = logging.getLogger(__name__)
-
-Weights = dict[str, Tensor]
 
 
 class Network(nn.Module, ABC):

@@ -1,30 +1,16 @@
 """The projector, which turns visual features and their places and times into a language model's prefix."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from vlp.data.media.tensors import VisualFeatures
+from vlp.models.prefix import Prefix
 from vlp.models.spec import ModelSpec
 
 _OCTAVES = 4
 BOX_ENCODING_WIDTH = 4 * 2 * _OCTAVES  # Each of a box's four edges has a sine and a cosine in each octave.
-
-
-class Prefix(NamedTuple):
-    """What the language model is given of each image."""
-
-    tokens: Tensor  # [images, visual tokens, width]
-    summary: Tensor  # [images, width], which is added to every text token
-    valid: Tensor | None = None  # bool [images, visual tokens], or None where nothing is padding
-
-    @property
-    def lengths(self) -> Tensor:
-        """Return each image's number of visual tokens, without padding."""
-        images, length, _ = self.tokens.shape
-        return torch.full((images,), length, device=self.tokens.device) if self.valid is None else self.valid.sum(dim=1)
 
 
 class Projector(nn.Module):
@@ -56,7 +42,22 @@ class Projector(nn.Module):
             features = features + _interpolation_weights(visual.times, len(self.times)).to(dtype) @ self.times
         tokens = self.norm(self.features(features) + self.boxes(encode_boxes(visual.boxes).to(dtype)))
         summary = self.summary(self.dropout(masked_mean(features, visual.whole)))
-        return Prefix(tokens, summary, visual.valid)
+        return Prefix(tokens, summary, visual.valid, visual_tokens=tokens)
+
+
+class LinearProjector(nn.Module):
+    """One matrix, as in Idefics3. A chat model learns places and times from its template and its rotary positions."""
+
+    centre: Tensor
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(spec.feature_width))
+        self.features = nn.Linear(spec.feature_width, spec.language_model.width, bias=False)
+
+    def forward(self, visual: VisualFeatures) -> Prefix:
+        tokens = self.features((visual.features - self.centre).to(dtype_of(self)))
+        return Prefix(tokens, torch.zeros_like(tokens[:, 0]), visual.valid, visual_tokens=tokens)
 
 
 def dtype_of(module: nn.Module) -> torch.dtype:

@@ -1,8 +1,15 @@
 """The sizes from which a stored network is built again, with no download. Nothing here is about training or a task."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
+from torch import Tensor
+
+from vlp.data.text.chat import ChatSpec
 from vlp.models.config import Architecture
+
+Weights = dict[str, Tensor]
+PooledVector = Literal["unused", "token", "removed"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +26,8 @@ class LanguageModelSpec:
     norm_eps: float = 1e-12
     tied_head: bool = True  # The LM head shares its matrix with the token embedding.
     head_transform: bool = True  # The LM head begins with a dense layer, GELU and LayerNorm, as BERT's does.
+    head_bias: bool = True
+    causal_prefix: bool = False  # Each token of the prefix attends only to those before it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +41,10 @@ class VisionEncoderSpec:
     std: tuple[float, ...]
     flops: int  # These are of the forward pass on one whole image.
     resize_to: int | None = None  # If set, the shorter side is scaled to this and the centre is cut out, as GIT does.
+    lanczos: bool = False  # Pictures are resized with Lanczos, and not bicubically.
+    pooled_vector: PooledVector = "unused"  # With "token" it stands first, in place of a class token.
+    timm_name: str | None = None  # A tower that was named on the hub is this model of timm's, with these options.
+    timm_options: dict[str, Any] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -44,3 +57,4 @@ class ModelSpec:
     feature_width: int
     flow_width: int = 0  # This many of the stored features' last columns are a second stream, such as optical flow.
     trained_on_boxes: bool = False  # The stored features are known to have come with boxes.
+    chat: ChatSpec | None = None  # A model with a causal language model puts a chat template around its images.

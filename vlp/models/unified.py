@@ -16,9 +16,10 @@ from vlp.models.language import language_family
 from vlp.models.language.base import LanguageModel, TextInput
 from vlp.models.lm_head import LMHead
 from vlp.models.masks import AttentionLayout, after_prefix, prefix_and_text_layout
-from vlp.models.network import Network, Weights
-from vlp.models.projector import Prefix, Projector, dtype_of, masked_mean
-from vlp.models.spec import ModelSpec
+from vlp.models.network import Network
+from vlp.models.prefix import Prefix, in_chat_template
+from vlp.models.projector import LinearProjector, Projector, dtype_of, masked_mean
+from vlp.models.spec import ModelSpec, Weights
 from vlp.models.weights import load_strictly
 
 
@@ -47,7 +48,7 @@ class UnifiedModel(Network):
 
     def __init__(self, spec: ModelSpec, backbone: nn.Module | None) -> None:
         super().__init__(spec, backbone)
-        self.projector = Projector(spec)
+        self.projector = LinearProjector(spec) if spec.chat else Projector(spec)
         self.language_model: LanguageModel = language_family(spec.language_model.family).Model(spec.language_model)
         self.lm_head = LMHead(spec.language_model)
         self._initialise()
@@ -56,18 +57,25 @@ class UnifiedModel(Network):
     def forward(
         self, visual: VisualFeatures, text: PackedText, smoothing: float = 0.0, policy: Policy | None = None
     ) -> Tensor:
-        hidden = self.hidden_states(self.projector(visual), text)
+        hidden = self.hidden_states(self.prefix(visual), text)
         return self.lm_head(hidden.index_select(0, text.target_indices), text.targets, smoothing, policy)
 
     def prefill(self, visual: VisualFeatures, prompts: Prompts, beams: int = 1) -> tuple[UnifiedState, Tensor]:
         """Read the prefixes and all the prompts in one pass. Return the state, and the logits after each prompt."""
-        prefix = self.projector(visual)
+        prefix = self.prefix(visual)
         text, state, last_tokens = self.prepare_prefill(prefix, prompts, beams)
         return state, self.lm_head(self.hidden_states(prefix, text, state.cache)[last_tokens])
 
     def decode_step(self, state: UnifiedState, tokens: Tensor) -> Tensor:
         """Read [images, beams] tokens, and return the logits of the next: [images, beams, vocabulary]."""
         return self.lm_head(self.next_hidden_states(state, self.language_model.token_embedding(tokens)))
+
+    def prefix(self, visual: VisualFeatures) -> Prefix:
+        """Return what the language model reads of each image: its visual tokens, in a chat model's template."""
+        prefix = self.projector(visual)
+        if not self.spec.chat:
+            return prefix
+        return in_chat_template(prefix, visual, self.spec.chat, self.language_model.token_embedding)
 
     def hidden_states(
         self,
@@ -85,7 +93,8 @@ class UnifiedModel(Network):
             token_vectors = self.language_model.token_embedding(text.tokens)
         conditioning = prefix.summary.index_select(0, text.image_of_tokens) + added
         inputs = TextInput(token_vectors, text.positions, text.bidirectional, conditioning)
-        return self.language_model(prefix.tokens, inputs, prefix_and_text_layout(prefix, text), cache)
+        layout = prefix_and_text_layout(prefix, text, self.spec.language_model.causal_prefix)
+        return self.language_model(prefix.tokens, inputs, layout, cache)
 
     def next_hidden_states(self, state: UnifiedState, token_vectors: Tensor, added: Tensor | float = 0.0) -> Tensor:
         """Read one more token for each beam. This takes and returns [images, beams, width]."""
@@ -112,7 +121,8 @@ class UnifiedModel(Network):
     def empty_prefix(self, rows: int, device: torch.device) -> Prefix:
         """Return the prefix for text that is read with no image."""
         summary = torch.zeros(rows, self.spec.language_model.width, dtype=dtype_of(self.projector), device=device)
-        return Prefix(summary[:, None][:, :0], summary)
+        no_tokens = summary[:, None][:, :0]
+        return Prefix(no_tokens, summary, None, no_tokens)
 
     def pooled(self, visual: VisualFeatures) -> Tensor:
         prefix = self.projector(visual)
@@ -129,9 +139,10 @@ class UnifiedModel(Network):
 
     def start_from(self, pretrained: Weights) -> None:
         if pretrained:
-            name = str(self.spec.architecture.bert)
+            name = str(self.spec.architecture.bert or self.spec.architecture.lm)
             load_strictly(self, pretrained, name, may_be_new=("projector.", "lm_head."), loaded=("vision_encoder.",))
-        self.language_model.initialise_visual_norm(self.projector.norm)
+        if isinstance(self.projector, Projector):
+            self.language_model.initialise_visual_norm(self.projector.norm)
 
     def tie_weights(self) -> None:
         if self.spec.language_model.tied_head:
@@ -144,7 +155,8 @@ class UnifiedModel(Network):
                 nn.init.normal_(module.weight, std=spread)
             if isinstance(module, nn.Linear) and module.bias is not None:
                 nn.init.zeros_(module.bias)
-        nn.init.zeros_(self.projector.summary.weight)
+        if isinstance(self.projector, Projector):
+            nn.init.zeros_(self.projector.summary.weight)
 
 
 def require_unified(network: Network) -> UnifiedModel:

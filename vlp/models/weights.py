@@ -27,3 +27,13 @@ def load_strictly(
         log.info("These weights are new, and not from %s: %s", source, some(new, most=20))
     network.load_state_dict(fitting, strict=False, assign=True)
     network.tie_weights()
+
+
+def load_tower(backbone: Any, weights: dict[str, Any], source: str) -> None:
+    """Give a timm backbone exactly these converted `weights`."""
+    try:
+        backbone.load_state_dict(weights)
+    except RuntimeError as error:
+        raise UserError(
+            f"{source} has weights that do not fit its config: {str(error).splitlines()[1][:200]}"
+        ) from None

@@ -1,6 +1,7 @@
 """`vlp.load`: finding a model, and making it ready for use."""
 
 import re
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Literal, get_args
@@ -9,6 +10,7 @@ import torch
 
 from vlp.errors import UserError
 from vlp.kernels import pack_for_inference, packed, use_fast_kernels
+from vlp.models.convert.hub import published_folder
 from vlp.pretrained.model import Model
 from vlp.pretrained.store import read_model
 
@@ -16,10 +18,16 @@ Precision = Literal["fp32", "bf16", "int8"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
-def load(name: str | PathLike[str], device: str | torch.device | None = None, precision: Precision = "fp32") -> Model:
-    """Load a model, a checkpoint, a run's folder or a `GitForCausalLM`, from a folder or by its hub name.
+def load(
+    name: str | PathLike[str],
+    device: str | torch.device | None = None,
+    precision: Precision = "fp32",
+    tiles: int | None = None,
+) -> Model:
+    """Load a model, a checkpoint, a run's folder, a SmolVLM or a GIT, from a folder or by its hub name.
 
-    It goes to the GPU if there is one, except in int8, which is for x86 processors.
+    It goes to the GPU if there is one, except in int8, which is for x86 processors. With `tiles`, it sees up to so
+    many tiles of each image, in place of the number that it was trained with.
     """
     if precision not in get_args(Precision):
         raise UserError(f"precision must be fp32, bf16 or int8, not {precision!r}")
@@ -29,6 +37,9 @@ def load(name: str | PathLike[str], device: str | torch.device | None = None, pr
         raise UserError("int8 needs an x86 processor with AVX2, and no GPU; use bf16 or fp32")
     around_int8 = "bf16" if packed.HAS_BF16 else "fp32"  # Only the large linear layers are quantised.
     model = read_model(locate(name))
+    if tiles is not None:
+        spec = model.network.spec
+        model.network.spec = replace(spec, architecture=replace(spec.architecture, tiles=tiles))
     try:
         model.network.to(device, DTYPES[around_int8 if int8 else precision]).eval()
     except (RuntimeError, AssertionError) as error:
@@ -43,19 +54,9 @@ def locate(name: str | PathLike[str]) -> Path:
     folder = Path(name).expanduser()
     is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(name)) and not folder.parent.exists()
     if is_hub_name:
-        return _download(str(name))
+        return published_folder(str(name))
     newest_first = sorted(folder.glob("checkpoints/step-*"), reverse=True)
     for candidate in (folder, folder / "model", *newest_first):
         if (candidate / "config.json").is_file():
             return candidate
-    raise UserError(f"there is no model in {name}; name a run's model/ folder, a checkpoint or a GIT checkpoint")
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
-    except Exception as error:  # The hub's client has no common base class for its errors.
-        reason = type(error).__name__
-        raise UserError(f"{name} is not a folder, and the Hugging Face hub gave no such model ({reason})") from None
+    raise UserError(f"there is no model in {name}; name a run's model/ folder, a checkpoint, a SmolVLM or a GIT")

@@ -2,63 +2,71 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from vlp.data.text.chat import ChatSpec
 from vlp.data.text.tokenizer import SpecialTokens, Tokenizer
 from vlp.errors import UserError
 from vlp.formats import format_version
 from vlp.generation import Decoding
+from vlp.models import lora
 from vlp.models.build import stored_network
 from vlp.models.config import Architecture
-from vlp.models.convert import git
-from vlp.models.convert.hub import load_tokenizer
+from vlp.models.convert import converters
 from vlp.models.heads import Head, head_class
 from vlp.models.language import language_family
-from vlp.models.network import Weights
-from vlp.models.spec import ModelSpec, VisionEncoderSpec
+from vlp.models.spec import ModelSpec, VisionEncoderSpec, Weights
+from vlp.models.weights import load_strictly
 from vlp.pretrained import migrations
 from vlp.pretrained.model import Model
 from vlp.tasks.bundle import ModelBundle
+from vlp.tasks.vqa.head import AnswerHead
 
 FORMAT_VERSION = 2
 WEIGHTS = "model.safetensors"
 
 
-def read_model(folder: Path) -> Model:
-    """Read one of our models or a GIT checkpoint, in fp32 on the CPU."""
+def read_model(folder: Path, to_resume: bool = False) -> Model:
+    """Read one of our models or a published one, in fp32 on the CPU. LoRA is merged, unless training is `to_resume`."""
     record = _read_config(folder)
     spec, preset = read_spec(folder)
     try:
-        if record["model_type"] == "git":
-            weights, tokenizer = git.read_weights(folder, spec), load_tokenizer(str(folder))
-            decoding = Decoding(max_length=min(git.MAX_LENGTH, spec.language_model.max_positions - 1))
-        else:
-            weights = read_tensors(folder, WEIGHTS)
-            tokenizer = _read_tokenizer(folder / "tokenizer.json", SpecialTokens(**record["special_tokens"]))
-            decoding = Decoding(**record["decoding"])
+        if record["model_type"] != "vlp":
+            return _published_model(folder, _converter(record, folder), spec, preset)
+        weights = read_tensors(folder, WEIGHTS)
     except SafetensorError as error:
         raise UserError(f"the weights in {folder} are damaged ({error}); copy them again") from None
+    tokenizer = _read_tokenizer(folder / "tokenizer.json", SpecialTokens(**record["special_tokens"]))
     heads = partial(_heads, spec, record.get("heads", {}), folder)
-    return Model(stored_network(spec, heads, weights, str(folder)), tokenizer, decoding, preset)
+    if to_resume and (rank := lora.adapter_rank(weights)):
+        network = stored_network(spec, heads, lora.without_adapters(weights), str(folder))
+        lora.add_adapters(network, rank)
+        load_strictly(network, weights, str(folder))
+    else:
+        network = stored_network(spec, heads, lora.merged(weights), str(folder))
+    return Model(network, tokenizer, Decoding(**record["decoding"]), preset)
 
 
 def read_spec(folder: Path) -> tuple[ModelSpec, str]:
     """Return what a model is, and the preset that suits its size, without reading its weights."""
     record = _read_config(folder)
-    if record["model_type"] == "git":
-        spec = git.read_spec(folder)
-        return spec, "large" if spec.feature_width >= 1024 else "base" if spec.feature_width >= 512 else "tiny"
+    if record["model_type"] != "vlp":
+        spec = _converter(record, folder).read_spec(folder)
+        return spec, _fitting_preset(spec)
     stored = dict(record["spec"])
     stored["architecture"] = Architecture(**stored["architecture"])
     stored["language_model"] = language_family(stored["language_model"]["family"]).Spec(**stored["language_model"])
     if vision := stored["vision_encoder"]:
         stored["vision_encoder"] = VisionEncoderSpec(**vision | {name: tuple(vision[name]) for name in ("mean", "std")})
+    if chat := stored.get("chat"):
+        stored["chat"] = ChatSpec(**chat)
     return ModelSpec(**stored), record["preset"]
 
 
@@ -84,6 +92,29 @@ def model_files(model: ModelBundle) -> dict[str, bytes]:
     return {"tokenizer.json": model.tokenizer.serialized.encode(), "config.json": json.dumps(record, indent=1).encode()}
 
 
+def _converter(record: dict[str, Any], folder: Path) -> ModuleType:
+    families = converters(having="read_spec")
+    if (model_type := str(record["model_type"])) not in families:
+        raise UserError(f"{folder} holds a {model_type} model, not one of vlp's, a SmolVLM or a GitForCausalLM")
+    return families[model_type]
+
+
+def _published_model(folder: Path, converter: ModuleType, spec: ModelSpec, preset: str) -> Model:
+    """Convert a published model. Each kind can be asked a question, and writes its answer."""
+    positions = spec.language_model.max_positions
+    answers = AnswerHead(spec, [], max_question_tokens=positions - 1)
+    network = stored_network(spec, lambda: [answers], converter.read_weights(folder, spec), str(folder))
+    decoding = replace(converter.DECODING, max_length=min(converter.DECODING.max_length, positions - 1))
+    return Model(network, converter.read_tokenizer(folder), decoding, preset)
+
+
+def _fitting_preset(spec: ModelSpec) -> str:
+    if spec.chat:
+        width = spec.language_model.width
+        return "lm-large" if width >= 1536 else "lm-base" if width >= 768 else "lm-small"
+    return "large" if spec.feature_width >= 1024 else "base" if spec.feature_width >= 512 else "tiny"
+
+
 def _heads(spec: ModelSpec, settings_by_name: dict[str, dict[str, Any]], folder: Path) -> Iterator[Head]:
     for name, settings in settings_by_name.items():
         if (cls := head_class(name)) is None:
@@ -103,9 +134,7 @@ def _read_stored_config(folder: Path) -> dict[str, Any]:
         record = dict(json.loads((folder / "config.json").read_bytes()))
     except (ValueError, TypeError):
         raise UserError(f"{folder / 'config.json'} is damaged; copy it again") from None
-    if record.get("model_type") not in ("vlp", "git"):
-        raise UserError(f"{folder} holds a {record.get('model_type')} model, not one of vlp's or a GitForCausalLM")
-    return record
+    return {"model_type": None} | record
 
 
 def _read_tokenizer(path: Path, specials: SpecialTokens) -> Tokenizer:

@@ -25,6 +25,7 @@ from vlp.tasks.captioning.head import CaptionHead, learned_styles
 from vlp.tasks.captioning.novel_objects import novel_words, text_only_entries, with_unpaired_sentences
 from vlp.tasks.captioning.samples import CaptionProcessor, caption_texts
 from vlp.tasks.captioning.styles import style_tokens, with_plain_captions
+from vlp.tasks.vqa.head import AnswerHead
 from vlp.train.contrastive import caption_objective, retrieval_heads
 
 
@@ -119,6 +120,8 @@ def prepare(model: Model, train: Sequence[Sample], config: CaptioningConfig, mor
         heads.append(CaptionHead(network.spec, styles, novel_words(train)))
     elif learned := CaptionHead.find(network):  # This run teaches no styles, so the model keeps those that it has.
         heads.append(learned)
+    if network.spec.chat and (answers := AnswerHead.find(network)) and not answers.answers:
+        heads.append(answers)  # Captions have a prompt of their own, so the model can still be asked questions.
     network.set_heads(*heads)
     fit_to_texts(model, config, train, caption_texts)
 

@@ -22,6 +22,7 @@ from vlp.data.splits import Splits
 from vlp.data.text.lengths import TextsOf, all_texts, longest_text
 from vlp.distributed.world import World
 from vlp.errors import UserError
+from vlp.models.lora import add_adapters
 from vlp.objectives.objective import Objective
 from vlp.pretrained import Model, load
 from vlp.pretrained.card import write_card
@@ -173,6 +174,8 @@ def _prepared_model(recipe: Recipe, config: FinetuneConfig, run: Run, train: Seq
             raise UserError(f"{spec.architecture.decoder} needs boxes, and these features have none; {WHERE_BOXES_GO}")
         torch.manual_seed(config.seed)
         recipe.prepare(model, train, config)
+        if config.lora.rank:
+            add_adapters(model.network, config.lora.rank)
     make_trainable(model.network, config.model)
     return model
 

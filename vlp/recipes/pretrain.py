@@ -13,6 +13,7 @@ from vlp.data.shards.config import ShardsConfig, Sources
 from vlp.data.text.lengths import all_texts
 from vlp.distributed.world import World
 from vlp.errors import UserError
+from vlp.models.lora import add_adapters
 from vlp.objectives.language_modelling import LanguageModelling
 from vlp.pretrained import Model
 from vlp.pretrained.card import write_card
@@ -41,7 +42,8 @@ class PretrainConfig(RunConfig):
     """Pretrain the unified model.
 
     Args:
-        bidirectional_share: The share of the captions that get masked language modelling. The rest get causal.
+        bidirectional_share: The share of the captions that get masked language modelling. The rest get causal, as all
+            do under a causal language model.
         patch_drop: The share of each image's pooled patches that is dropped, until the last tenth of the run.
         contrastive: The weight of a contrastive loss. It gives the joint embedding that `vlp search` needs.
     """
@@ -69,7 +71,7 @@ def pretrain(config: PretrainConfig) -> None:
             return
         model = _prepared_model(config, run, sources.train)
         causal = CaptionProcessor(model.tokenizer, _max_tokens(config, model), config.data.captions_per_image)
-        mixed = replace(causal, bidirectional_share=config.bidirectional_share)
+        mixed = causal if model.chat else replace(causal, bidirectional_share=config.bidirectional_share)
         loader = training_loader(sources.train, mixed, model, config, world)
         loader.drop = _patch_drop(config, model, config.train.total_steps(loader.schedule.steps_per_epoch))
         if not (config.init or run.checkpoint):
@@ -93,6 +95,8 @@ def _prepared_model(config: PretrainConfig, run: Run, train: Source) -> Model:
         model.network.lm_head.limit_to(None)
         model.network.set_heads(*retrieval_heads(model.network, config, config.contrastive))
         model.decoding = config.decoding.fitted(_max_tokens(config, model), model.max_positions)
+        if config.lora.rank:
+            add_adapters(model.network, config.lora.rank)
     make_trainable(model.network, config.model)
     return model
 

@@ -13,14 +13,13 @@ from vlp.data.records import Split
 from vlp.data.sample import ListSource, Sample
 from vlp.errors import UserError
 from vlp.models.unified import require_unified
-from vlp.objectives.language_modelling import LanguageModelling
 from vlp.pretrained import Model
 from vlp.recipes.finetune import FinetuneConfig, Lesson, Recipe, fit_to_texts
 from vlp.settings import at_least, may_change_on_resume
 from vlp.tasks.vqa.entries import answered_or_for_testing, question_entries
 from vlp.tasks.vqa.evaluation import evaluate_answers
 from vlp.tasks.vqa.head import USUAL_ANSWER_LENGTH, AnswerHead
-from vlp.tasks.vqa.objective import AnswerClassification
+from vlp.tasks.vqa.objective import AnswerClassification, AnswerWriting
 from vlp.tasks.vqa.samples import QuestionProcessor, commonest_answer, question_texts
 
 
@@ -32,8 +31,8 @@ class Data(FinetuneData):
         questions: VQA's question file, whose answers are in --data.annotations; or a table of image, question, answer.
         val_questions: Such a file for validation.
         test_questions: Such a file for the test. It need have no answers.
-        images: The folder with all the images, in subfolders or not; by default the questions' own. Or stored region
-            features: a folder of .npz files, or the bottom-up TSV.
+        images: The folder with all the images or clips, in subfolders or not; by default the questions' own. Or
+            stored region features: a folder of .npz files, or the bottom-up TSV.
         file_column: In a table, the column that names the images. By default it is found by its name.
     """
 
@@ -104,7 +103,7 @@ def prepare(model: Model, train: Sequence[Sample], config: Config) -> None:
 
 def lesson(model: Model, train: Sequence[Sample], config: Config) -> Lesson:
     network, processor = require_unified(model.network), QuestionProcessor.of(model)
-    objective = LanguageModelling(network) if processor.writes_answers else AnswerClassification(network)
+    objective = AnswerWriting(network) if processor.writes_answers else AnswerClassification(network)
     return Lesson(objective, processor, ListSource(train, config.seed), model.image_processor)
 
 

@@ -121,5 +121,5 @@ def _results(
 def _kind(inputs: Inputs) -> tuple[str, int]:
     """Return a key that is equal for the inputs that may share a batch."""
     if isinstance(inputs, Pixels):
-        return "pixels", inputs.values.shape[1]
+        return "pixels", inputs.frames
     return "features", inputs.times is None

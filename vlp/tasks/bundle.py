@@ -1,6 +1,6 @@
 """What is stored of a model, and the few things that every task does with it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -8,6 +8,7 @@ from vlp.data.batch import to_device
 from vlp.data.files import FEATURE_SUFFIXES
 from vlp.data.media.processor import ImageProcessor
 from vlp.data.media.tensors import Inputs, VisualFeatures
+from vlp.data.text.chat import ChatTemplate, chat_template
 from vlp.data.text.sequences import longest_prompt
 from vlp.data.text.tokenizer import Tokenizer
 from vlp.errors import UserError
@@ -38,11 +39,22 @@ class ModelBundle:
     def image_processor(self) -> ImageProcessor:
         spec = self.network.spec
         size, frames = spec.architecture.image_size, spec.architecture.frames
-        if spec.vision_encoder is None:
+        if (encoder := self.network.vision_encoder) is None:
             return ImageProcessor(
                 size, frames, None, spec.feature_width, spec.trained_on_boxes, self.network.needs_boxes
             )
-        return ImageProcessor(size, frames, spec.vision_encoder.resize_to)
+        processor = ImageProcessor(
+            size, frames, encoder.spec.resize_to, tiles=spec.architecture.tiles, lanczos=encoder.spec.lanczos
+        )
+        if not spec.chat:
+            return processor
+        return replace(processor, chat=self.chat, visual_tokens=(encoder.visual_tokens(1), encoder.visual_tokens(2)))
+
+    @property
+    def chat(self) -> ChatTemplate | None:
+        """Return the chat template, which only a model with a causal language model has."""
+        spec = self.network.spec.chat
+        return chat_template(spec, self.tokenizer) if spec else None
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -53,7 +65,8 @@ class ModelBundle:
     def batch_size(self) -> int:
         """Return enough images or clips to keep the device busy."""
         frames_at_once = 32 if self.device.type == "cpu" else 128
-        return max(4, frames_at_once // self.network.spec.architecture.frames)
+        architecture = self.network.spec.architecture
+        return max(4, frames_at_once // max(architecture.frames, architecture.tiles))
 
     def readable_suffixes(self, media_suffixes: frozenset[str]) -> frozenset[str]:
         """Return the kinds of file to look for in a folder: these, unless the model takes stored features."""
@@ -70,12 +83,13 @@ class ModelBundle:
         prompts: Prompts | None = None,
         seeds: list[int] | None = None,
         constraints: Constraints | None = None,
+        add_start: bool = True,
     ) -> list[list[list[Hypothesis]]]:
         """Return the best sequences after each prompt of each image, as `vlp.generation.generate` does."""
         positions = self.max_positions
-        prompted = max((len(prompt) for row in prompts or () for prompt in row), default=0)
+        prompted = max((len(prompt) for row in prompts or () for prompt in row), default=0) - (not add_start)
         overlong_prompt = prompted > longest_prompt(positions) and decoding.max_length + prompted > positions
         if decoding.max_length > positions or overlong_prompt:
             raise UserError(f"max_length must be at most {positions}, this model's positions, less those of a prefix")
         captioner = self.network.captioner()
-        return generate(captioner, visual, self.vocabulary, decoding, prompts, seeds, constraints, positions)
+        return generate(captioner, visual, self.vocabulary, decoding, prompts, seeds, constraints, positions, add_start)

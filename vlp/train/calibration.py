@@ -28,7 +28,7 @@ def calibrate(network: Network, config: ModelConfig, loader: Loader, world: Worl
     """Subtract the mean of the visual features, and start an untrained LM head from how common each token is."""
     if not network.vision_encoder or config.tower_pretrained:  # A new vision encoder's mean moves as it learns.
         network.projector.centre.copy_(world.run_on_main_process(lambda: _mean_feature(network, loader)))
-    if not network.lm_head.bias.any():
+    if network.spec.language_model.head_bias and not network.lm_head.bias.any():
         network.lm_head.bias.copy_(world.run_on_main_process(lambda: _log_counts(network.vocabulary_size, loader)))
 
 
@@ -38,7 +38,11 @@ def _mean_feature(network: Network, loader: Loader) -> Tensor:
         with suppress(BadSample):
             visual = network.eval().see(loader.image_processor(sample.media))
             means.append(visual.features[0].float().mean(dim=0))
-    return torch.stack(means).mean(dim=0) if means else network.projector.centre
+    if not means:
+        return network.projector.centre
+    # The patches of a pixel shuffle share one mean, so that an export can fold it into the vision encoder's last norm.
+    patches = network.spec.architecture.shuffled_side**2 if network.vision_encoder else 1
+    return torch.stack(means).view(len(means) * patches, -1).mean(dim=0).repeat(patches)
 
 
 def _log_counts(vocabulary_size: int, loader: Loader) -> Tensor:

@@ -17,6 +17,8 @@ from vlp.distributed.hardware import why_compiling_fails
 from vlp.distributed.world import World
 from vlp.errors import UserError
 from vlp.kernels import checkpoint_activations, compile_blocks
+from vlp.models.lora import merged
+from vlp.models.spec import Weights
 from vlp.objectives.objective import Objective
 from vlp.pretrained import Model
 from vlp.pretrained.store import WEIGHTS, model_files, read_tensors
@@ -185,11 +187,11 @@ class _Trainer:
                 self._save_model()
         return {f"val_{name}": value for name, value in metrics.items()}
 
-    def _model_files(self) -> Files:
-        return {WEIGHTS: self.engine.weights(), **model_files(self.job.model)}
+    def _model_files(self, weights: Weights) -> Files:
+        return {WEIGHTS: weights, **model_files(self.job.model)}
 
     def _save_model(self) -> None:
-        files = self._model_files()
+        files = self._model_files(merged(self.engine.weights()))
         self.world.run_on_main_process(lambda: save_model(self.run.folder / "model", files))
 
     def _save_checkpoint(self) -> None:
@@ -197,7 +199,7 @@ class _Trainer:
             return
         began = time.monotonic()
         with self.meter.paused("saving"):
-            files = self._model_files() | {MOMENTS_FILE: self.engine.moments()}
+            files = self._model_files(self.engine.weights()) | {MOMENTS_FILE: self.engine.moments()}
             root, keep = self.run.folder / "checkpoints", self.config.keep_checkpoints
             self.world.run_on_main_process(lambda: save_checkpoint(root, self.progress, files, keep))
         ended = time.monotonic()

@@ -7,6 +7,7 @@ from vlp.data.config import DataConfig
 from vlp.decoding import DecodingConfig
 from vlp.errors import UserError
 from vlp.models.config import BUILT_IN_TOWER, ModelConfig
+from vlp.models.lora import LoraConfig
 from vlp.settings import may_change_on_resume
 from vlp.train.config import TrainConfig
 
@@ -18,7 +19,7 @@ class RunConfig:
     Args:
         preset: The preset that the settings began as.
         architecture: A model from configs/models: another size, or a published baseline on the preset's tower.
-        init: Start from a saved model, a checkpoint or a GIT checkpoint, keeping its image size and pooling.
+        init: Start from a saved model, a checkpoint, a SmolVLM or a GIT, keeping its image size and pooling.
         output: The run's folder. The same command again resumes it.
         seed: Decides the new weights, the order of the data, crops, masking and dropout.
     """
@@ -29,6 +30,7 @@ class RunConfig:
     output: Path = may_change_on_resume(Path("runs/run"))
     seed: int = 0
     model: ModelConfig = field(default_factory=ModelConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     decoding: DecodingConfig = field(default_factory=DecodingConfig)

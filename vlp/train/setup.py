@@ -20,9 +20,11 @@ from vlp.kernels import use_fast_kernels
 from vlp.models.build import adapt_network, new_network
 from vlp.models.config import BUILT_IN_TOWER, ModelConfig
 from vlp.models.network import Network
+from vlp.models.projector import Projector
 from vlp.pretrained import Model
 from vlp.pretrained.loading import locate
 from vlp.pretrained.store import WEIGHTS, model_files, read_model
+from vlp.tasks.locations.head import LocationHead
 from vlp.train.checkpoints import save_model
 from vlp.train.run import Run
 from vlp.train.run_config import RunConfig
@@ -39,7 +41,7 @@ def begin(config: RunConfig, data: object | None, data_flag: str) -> tuple[World
         _check_built_in_run(config, data_flag)
     world = World.join(config.train.threads, config.train.timeout)
     model = config.model
-    pretrained = [name for name in (model.tower_pretrained and model.tower, model.bert) if name]
+    pretrained = [name for name in (model.tower_pretrained and model.tower, model.bert, model.lm) if name]
     facts = {
         "Preset": config.preset,
         "Starting weights": str(config.init or " and ".join(pretrained) or "random"),
@@ -56,7 +58,7 @@ def starting_model(config: RunConfig, run: Run, texts: Iterable[str], stored: Fe
     A new model with no pretrained vocabulary makes one from `texts`. `stored` has the widths of stored features.
     """
     if run.checkpoint:
-        return read_model(run.checkpoint.folder)
+        return read_model(run.checkpoint.folder, to_resume=True)
 
     def build() -> Model:
         torch.manual_seed(config.seed)
@@ -80,6 +82,11 @@ def make_trainable(network: Network, config: ModelConfig) -> None:
     network.set_dropout(config.dropout)
     if network.vision_encoder:
         network.vision_encoder.requires_grad_(not config.freeze_tower)
+    projector = network.projector
+    # GIT has no box or summary vectors. While they stay at zero, the finetuned model can be exported as a GIT.
+    if isinstance(projector, Projector) and not (projector.boxes.weight.any() or LocationHead.find(network)):
+        projector.boxes.requires_grad_(False)
+        projector.summary.requires_grad_(False)
     use_fast_kernels(network)
 
 

@@ -13,9 +13,11 @@ from torch.nn.functional import interpolate
 
 from vlp.data.media.features import WHERE_BOXES_GO, Features
 from vlp.data.media.images import refuse_a_strip
-from vlp.data.media.sources import Media, Present, pictures, present
+from vlp.data.media.sources import Clip, Media, Present, pictures, present
 from vlp.data.media.tensors import Inputs, Pixels, VisualFeatures, even_times, whole_boxes
+from vlp.data.media.tiles import tile_boxes, tile_grid
 from vlp.data.records import Box
+from vlp.data.text.chat import ChatTemplate
 from vlp.errors import BadSample
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,10 @@ class ImageProcessor:
     feature_width: int | None = None  # This is set if the model takes stored features and has no vision encoder.
     trained_on_boxes: bool = False  # This says that the stored features had boxes when the model was trained.
     relates_boxes: bool = False  # This says that the model's attention uses the geometry of the boxes.
+    tiles: int = 1  # An image gives at most this many pictures: the tiles of a grid, and the whole.
+    lanczos: bool = False
+    chat: ChatTemplate | None = None
+    visual_tokens: tuple[int, int] = (0, 0)  # A template has this many slots for a picture, and for a clip's frame.
 
     def __call__(self, media: Media, random: np.random.Generator | None = None) -> Inputs:
         """Return one sample as a batch of one. With `random`, the crop and the frames' times vary, for training."""
@@ -56,9 +62,20 @@ class ImageProcessor:
         """Return the pixels of an image, or of a clip's frames at the fractions `at` of its duration."""
         if self.feature_width:
             raise BadSample("this model takes stored features, not pixels")
-        min_side = None if self.resize_to else self.size
-        frames = [self._crop_and_resize(image, crop) for image in pictures(media, at, min_side)]
-        return Pixels((torch.cat(frames) if len(frames) > 1 else frames[0])[None])
+        is_tiled = self.tiles > 1 and not isinstance(media, Clip)
+        images = pictures(media, at, None if self.resize_to or is_tiled else self.size)
+        if is_tiled:
+            return self._tiled(images[0], crop)
+        frames = [self._crop_and_resize(image, crop) for image in images]
+        pixels = Pixels((torch.cat(frames) if len(frames) > 1 else frames[0])[None])
+        if not self.chat:
+            return pixels
+        if isinstance(media, Clip) and len(frames) > 1:
+            seconds = [fraction * media.duration for fraction in at]
+            template = self.chat.clip(self.visual_tokens[1], seconds, media.duration)
+        else:
+            template = self.chat.image(self.visual_tokens[0])
+        return pixels._replace(template=torch.tensor([template]))
 
     def frames_of(self, features: Features, at: Sequence[float] | np.ndarray) -> VisualFeatures:
         """Return a clip whose frames are the rows of stored features at the fractions `at`."""
@@ -71,6 +88,8 @@ class ImageProcessor:
         """Return zeros, which stand in for the image of a text-only sample or of a batch with no readable sample."""
         if self.feature_width:
             return self._stored(Features(np.zeros((1, self.feature_width), np.float32), None))
+        if self.chat or self.tiles > 1:
+            return self.pixels(Image.new("RGB", (self.size, self.size)), [0.5])
         return Pixels(torch.zeros(1, self.frames, self.size, self.size, 3, dtype=torch.uint8))
 
     def window(self, width: int, height: int) -> Box:
@@ -109,19 +128,38 @@ class ImageProcessor:
             raise BadSample(f"these features have width {width}, but the model takes {takes}")
         return features.values
 
+    def _tiled(self, image: Image.Image, crop: Box) -> Pixels:
+        """Return the tiles of the part `crop` of an image by rows, and then the whole of that part."""
+        size, pixels = self.size, _cropped(image, crop)
+        rows, columns = tile_grid(pixels.shape[1], pixels.shape[0], self.tiles)
+        values = self._resized(pixels, size, size)
+        if rows:
+            grid = self._resized(pixels, rows * size, columns * size).reshape(rows, size, columns, size, 3)
+            values = torch.cat([grid.transpose(1, 2).flatten(0, 1), values])
+        template = torch.tensor([self.chat.image(self.visual_tokens[0], rows, columns)]) if self.chat else None
+        return Pixels(values[None], tile_boxes=torch.tensor([tile_boxes(rows, columns)]), template=template)
+
+    def _resized(self, pixels: Tensor, height: int, width: int) -> Tensor:
+        """Return [1, height, width, 3]. On channels-last uint8, torch's bicubic resize is fast and equals Pillow's."""
+        batch = pixels.contiguous()[None]
+        if batch.shape[1:3] == (height, width):
+            return batch
+        if self.lanczos:
+            resized_image = Image.fromarray(batch[0].numpy()).resize((width, height), Image.Resampling.LANCZOS)
+            return torch.from_numpy(np.array(resized_image))[None]
+        resized = interpolate(batch.permute(0, 3, 1, 2), (height, width), mode="bicubic", antialias=True)
+        return resized.permute(0, 2, 3, 1)
+
     def _crop_and_resize(self, image: Image.Image, crop: Box) -> Tensor:
         """Return the part `crop` of an image as uint8 [1, size, size, 3]."""
-        pixels = torch.from_numpy(np.array(image))  # [height, width, 3]
-        left, right = round(crop[0] * image.width), round(crop[2] * image.width)
-        top, bottom = round(crop[1] * image.height), round(crop[3] * image.height)
-        pixels = pixels[top:bottom, left:right]
+        pixels = _cropped(image, crop)
         if not self.resize_to:
-            return _resized(pixels, self.size, self.size)
+            return self._resized(pixels, self.size, self.size)
         shorter = min(pixels.shape[:2])
         refuse_a_strip(*pixels.shape[:2])
         height, width = (self.resize_to * side // shorter for side in pixels.shape[:2])
         top, left = (height - self.size) // 2, (width - self.size) // 2
-        return _resized(pixels, height, width)[:, top : top + self.size, left : left + self.size]
+        return self._resized(pixels, height, width)[:, top : top + self.size, left : left + self.size]
 
 
 @cache
@@ -137,10 +175,8 @@ def random_crop(random: np.random.Generator) -> Box:
     return left, top, left + 1 - spare_width, top + 1 - spare_height
 
 
-def _resized(pixels: Tensor, height: int, width: int) -> Tensor:
-    """Return [1, height, width, 3]. On channels-last uint8, torch's resize is vectorised and agrees with Pillow's."""
-    batch = pixels.contiguous()[None]
-    if batch.shape[1:3] == (height, width):
-        return batch
-    resized = interpolate(batch.permute(0, 3, 1, 2), (height, width), mode="bicubic", antialias=True)
-    return resized.permute(0, 2, 3, 1)
+def _cropped(image: Image.Image, crop: Box) -> Tensor:
+    """Return the part `crop` of an image as uint8 [height, width, 3]."""
+    left, right = round(crop[0] * image.width), round(crop[2] * image.width)
+    top, bottom = round(crop[1] * image.height), round(crop[3] * image.height)
+    return torch.from_numpy(np.array(image))[top:bottom, left:right]

@@ -7,12 +7,21 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from vlp.data.text.sequences import TEMPLATE_PADDING
+
 
 class Pixels(NamedTuple):
     """This is the vision encoder's input. An image is a clip of one frame."""
 
-    values: Tensor  # uint8 [batch, frames, height, width, 3]; normalised on the device
+    values: Tensor  # uint8 [batch, frames or tiles, height, width, 3]; normalised on the device
     kept_patches: Tensor | None = None  # [batch, kept], the pooled patches to look at where the others are dropped
+    tile_boxes: Tensor | None = None  # [batch, tiles, 4], where the pictures are tiles; the last is the whole image
+    present: Tensor | None = None  # bool [batch, tiles]; None where no tile is padding
+    template: Tensor | None = None  # [batch, length], as in `VisualFeatures`
+
+    @property
+    def frames(self) -> int:
+        return self.values.shape[1] if self.tile_boxes is None else 1
 
 
 class VisualFeatures(NamedTuple):
@@ -22,6 +31,9 @@ class VisualFeatures(NamedTuple):
     boxes: Tensor  # [batch, tokens, 4]: left, top, right and bottom, from 0 to 1
     times: Tensor | None = None  # [batch, tokens], from 0 to 1; None for still images
     valid: Tensor | None = None  # bool [batch, tokens]; None where nothing is padding
+    # The last two are for chat models. By default they show one whole picture, and ask for its caption.
+    template: Tensor | None = None  # [batch, length], the tokens around the visual tokens, and a slot for each
+    instruction: Tensor | None = None  # [1, length], the prompt that all sequences share
 
     @property
     def whole(self) -> Tensor:
@@ -39,30 +51,59 @@ Inputs = Pixels | VisualFeatures
 
 def join(inputs: Sequence[Inputs]) -> Inputs:
     """Return one batch from single samples, which are all pixels or all features."""
-    if clips := [sample.values for sample in inputs if isinstance(sample, Pixels)]:
-        frames = max(clip.shape[1] for clip in clips)  # An image among clips becomes a clip in which nothing moves.
-        return Pixels(torch.cat([clip.expand(-1, frames, -1, -1, -1) for clip in clips]))
-    return _join_features([sample for sample in inputs if isinstance(sample, VisualFeatures)])
+    pixels = [sample for sample in inputs if isinstance(sample, Pixels)]
+    if not pixels:
+        return _join_features([sample for sample in inputs if isinstance(sample, VisualFeatures)])
+    if all(sample.tile_boxes is not None for sample in pixels):
+        return _join_tiles(pixels)
+    longest = max(pixels, key=lambda sample: sample.frames)
+    clips = [
+        sample if sample.values.shape[1] == sample.frames == longest.frames else _still(sample, longest)
+        for sample in pixels
+    ]
+    return Pixels(torch.cat([clip.values for clip in clips]), template=_padded_templates(clips))
+
+
+def _still(image: Pixels, clip: Pixels) -> Pixels:
+    """Return an image as a clip like this one, in which nothing moves."""
+    return clip._replace(values=image.values[:, -1:].expand_as(clip.values))
+
+
+def _join_tiles(samples: list[Pixels]) -> Pixels:
+    return Pixels(
+        _padded([sample.values for sample in samples]),
+        tile_boxes=_padded([sample.tile_boxes for sample in samples if sample.tile_boxes is not None]),
+        present=_unless_equal([sample.values.shape[1] for sample in samples]),
+        template=_padded_templates(samples),
+    )
 
 
 def _join_features(samples: list[VisualFeatures]) -> VisualFeatures:
     """Pad the samples to the same number of visual tokens. An image among clips is given the time 0.5."""
-    times = valid = None
+    times = None
     if any(sample.times is not None for sample in samples):
         times = _padded([_times_or_middle(sample) for sample in samples])
-    lengths = torch.tensor([sample.features.shape[1] for sample in samples])
-    if lengths.min() != lengths.max():
-        valid = torch.arange(int(lengths.max())) < lengths[:, None]
-    features = _padded([sample.features for sample in samples])
-    return VisualFeatures(features, _padded([sample.boxes for sample in samples]), times, valid)
+    valid = _unless_equal([sample.features.shape[1] for sample in samples])
+    features, boxes = _padded([sample.features for sample in samples]), _padded([sample.boxes for sample in samples])
+    return VisualFeatures(features, boxes, times, valid, _padded_templates(samples))
+
+
+def _unless_equal(lengths: list[int]) -> Tensor | None:
+    """Return bool [samples, longest], which is false for padding, or None if no sample needs any."""
+    return None if min(lengths) == max(lengths) else torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+
+
+def _padded_templates(samples: Sequence[Inputs]) -> Tensor | None:
+    templates = [sample.template for sample in samples if sample.template is not None]
+    return _padded(templates, TEMPLATE_PADDING) if len(templates) == len(samples) else None
 
 
 def _times_or_middle(sample: VisualFeatures) -> Tensor:
     return torch.full(sample.boxes.shape[:2], 0.5) if sample.times is None else sample.times
 
 
-def _padded(singles: list[Tensor]) -> Tensor:
-    return pad_sequence([single[0] for single in singles], batch_first=True)
+def _padded(singles: list[Tensor], value: int = 0) -> Tensor:
+    return pad_sequence([single[0] for single in singles], batch_first=True, padding_value=value)
 
 
 def as_frames(clips: VisualFeatures, frames: int) -> VisualFeatures:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 
 IGNORE_INDEX = -1  # A position with this target predicts nothing.
+VISUAL_SLOT = -2  # In a chat template, this stands for the next visual token.
+TEMPLATE_PADDING = -1
 _LEAST_REPLY = 24  # A prompt must leave room for this many tokens.
 
 

@@ -13,8 +13,8 @@ from vlp.models.captioner import DecodingState, Policy, Prompts
 from vlp.models.classic.encoders import EncoderOutput, encoder_for
 from vlp.models.classic.layers import normalised
 from vlp.models.lm_head import LMHead
-from vlp.models.network import Network, Weights
-from vlp.models.spec import ModelSpec
+from vlp.models.network import Network
+from vlp.models.spec import ModelSpec, Weights
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,18 @@ import torch
 
 from vlp.errors import UserError
 from vlp.models.convert.hub import PretrainedLanguageModel, load_tokenizer, quiet_transformers
-from vlp.models.convert.names import WeightNames
-from vlp.models.spec import LanguageModelSpec
+from vlp.models.convert.names import Stacked, WeightNames
+from vlp.models.spec import LanguageModelSpec, Weights
+
+MODEL_TYPES = ("bert",)
+SEGMENTS = "language_model.segment_embedding.weight"
+_TIED = (
+    *(f"{head}.decoder.{kind}" for head in ("cls.predictions", "lm_head") for kind in ("weight", "bias")),
+    "vocab_projector.weight",
+)
 
 
-def transformer_names(root: str) -> dict[str, str | tuple[str, ...]]:
+def transformer_names(root: str) -> dict[str, str | Stacked]:
     """Return the names of BERT's embeddings and blocks, in a published model that keeps them under `root`."""
     ours, theirs = "language_model.blocks.#", f"{root}.encoder.layer.#"
     return {
@@ -18,7 +25,7 @@ def transformer_names(root: str) -> dict[str, str | tuple[str, ...]]:
         "language_model.position_embedding": f"{root}.embeddings.position_embeddings",
         "language_model.segment_embedding": f"{root}.embeddings.token_type_embeddings",
         "language_model.embedding_norm": f"{root}.embeddings.LayerNorm",
-        f"{ours}.qkv": tuple(f"{theirs}.attention.self.{name}" for name in ("query", "key", "value")),
+        f"{ours}.qkv": Stacked(tuple(f"{theirs}.attention.self.{name}" for name in ("query", "key", "value"))),
         f"{ours}.attention_output": f"{theirs}.attention.output.dense",
         f"{ours}.attention_norm": f"{theirs}.attention.output.LayerNorm",
         f"{ours}.mlp.up": f"{theirs}.intermediate.dense",
@@ -37,18 +44,23 @@ NAMES = WeightNames(
 )
 
 
-def load_language_model(name: str) -> PretrainedLanguageModel:
-    """Load a BERT, with its masked language modelling head if the checkpoint has one."""
-    bert, report = quiet_transformers().BertForMaskedLM.from_pretrained(
-        name, dtype=torch.float32, use_safetensors=True, output_loading_info=True
+def load_language_model(name: str, config: Any) -> PretrainedLanguageModel:
+    return PretrainedLanguageModel(
+        language_model_spec(config, name), load_tokenizer(name), load_masked_model(name, NAMES)
     )
-    tied = {"cls.predictions.decoder.weight", "cls.predictions.decoder.bias"}
-    absent = tied.union(report["missing_keys"])
-    weights = NAMES.to_ours({key: value for key, value in bert.state_dict().items() if key not in absent})
+
+
+def load_masked_model(name: str, names: WeightNames) -> Weights:
+    """Return the weights of BERT or a relative, with its masked language modelling head if the checkpoint has one."""
+    model, report = quiet_transformers().AutoModelForMaskedLM.from_pretrained(
+        name, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+    )
+    absent = {*_TIED, *report["missing_keys"]}
+    weights = names.to_ours({key: value for key, value in model.state_dict().items() if key not in absent})
     # Causal and bidirectional text both begin as BERT's first segment, the one that it was mostly trained on.
-    if (segments := weights.get("language_model.segment_embedding.weight")) is not None:
-        weights["language_model.segment_embedding.weight"] = segments[:1].repeat(2, 1)
-    return PretrainedLanguageModel(language_model_spec(bert.config, name), load_tokenizer(name), weights)
+    if SEGMENTS in weights:
+        weights[SEGMENTS] = weights[SEGMENTS][:1].repeat(2, 1)
+    return weights
 
 
 def language_model_spec(config: Any, name: str) -> LanguageModelSpec:

@@ -45,6 +45,7 @@ class LanguageModel(nn.Module):
         hidden = self.dropout(self.embed(text) + text.conditioning)
         if prefix is not None:
             hidden = torch.cat([prefix.flatten(0, 1), hidden.to(prefix.dtype)])
+        layout = layout._replace(positions=self.encode_positions(layout.positions))
         for number, block in enumerate(self.blocks):
             if number == len(self.blocks) - 1:
                 layout = layout._replace(prefix_outputs=False)
@@ -54,6 +55,10 @@ class LanguageModel(nn.Module):
     def embed(self, text: TextInput) -> Tensor:
         """Return the first block's input for the text: [tokens, width]."""
         return text.vectors
+
+    def encode_positions(self, positions: Tensor) -> Tensor:
+        """Return what the blocks find in `layout.positions`. A rotary family works out its angles here, once."""
+        return positions
 
     def finish(self, hidden: Tensor) -> Tensor:
         """Return what the heads are given of the last block's output."""

@@ -20,6 +20,8 @@ from vlp.tasks.captioning.samples import style_prompt
 from vlp.tasks.grounding.inference import Canvas, Grounder, Region
 
 _CANDIDATES_EACH = 4  # For each of several captions, this many are drawn to choose from.
+_MAX_PROMPT_TOKENS = 2048
+_REPLY_LENGTH = 256  # The reply to a prompt of the user's may be this long by default.
 
 
 class Caption(NamedTuple):
@@ -38,6 +40,7 @@ class Steering:
     """What one call asks of the captions, beyond the search settings."""
 
     count: int = 1  # Each image gets this many different captions.
+    prompt: str | None = None  # A chat model is asked this, instead of for a caption.
     style: str | None = None
     prefix: str = ""
     include: str | Sequence[str] = ()
@@ -56,6 +59,8 @@ def stream_captions(
     steering = Steering(**{field.name: options.pop(field.name) for field in fields(Steering) if field.name in options})
     if _words(steering.include):  # With a mean over the length, a caption would ramble on to dilute an unlikely word.
         options.setdefault("length_penalty", 0)
+    if steering.prompt:
+        options.setdefault("max_length", max(model.decoding.max_length, min(_REPLY_LENGTH, model.max_positions // 2)))
     generator = CaptionGenerator(model, steering, replace(model.decoding, **options))
 
     def caption_batch(inputs: Inputs, batch: list[Media]) -> list[list[Caption]]:
@@ -70,6 +75,7 @@ class CaptionGenerator:
 
     def __init__(self, model: ModelBundle, steering: Steering = Steering(), decoding: Decoding | None = None) -> None:
         self._model, self._steering, self._decoding = model, steering, decoding or model.decoding
+        self._instruction = _instruction(model, steering.prompt)
         self._prefix = " ".join(steering.prefix.split())
         self._prefix_tokens = model.tokenizer.encode_known(self._prefix) if self._prefix else []
         style_tokens = style_prompt(model.tokenizer, _known_style(model, steering.style))
@@ -96,6 +102,7 @@ class CaptionGenerator:
         A caller that has already run the vision encoder on `inputs` gives its result as `visual`.
         """
         visual, count = self._model.see(visual or inputs), self._steering.count
+        visual = visual._replace(instruction=self._instruction)
         candidates: list[dict[str, Hypothesis]] = [{} for _ in visual.features]
         for decoding, groups in self._searches():
             prompts = [[self._prompt] * groups] * len(candidates)
@@ -147,6 +154,17 @@ def _with_boxes_in_pixels(captions: list[Caption], image: Media) -> list[Caption
         return captions
     canvas = Canvas.of(image)
     return [caption._replace(regions=list(map(canvas.scaled, caption.regions))) for caption in captions]
+
+
+def _instruction(model: ModelBundle, prompt: str | None) -> torch.Tensor | None:
+    """Return the tokens of a prompt of the user's, or None for the model's own."""
+    if not prompt:
+        return None
+    if not model.chat:
+        raise UserError("only SmolVLM and the lm presets follow a prompt; for this model, prefix begins the caption")
+    if len(tokens := model.chat.instruction(prompt)) > (limit := min(_MAX_PROMPT_TOKENS, model.max_positions // 2)):
+        raise UserError(f"the prompt has {len(tokens):,} tokens, and may have at most {limit:,}")
+    return torch.tensor([tokens], device=model.device)
 
 
 def _known_style(model: ModelBundle, style: str | None) -> str | None:

@@ -13,7 +13,7 @@ from vlp.data.text.sequences import IGNORE_INDEX
 from vlp.models.captioner import Captioner, Prompts
 from vlp.models.heads import Head
 from vlp.models.kv_cache import KVCache
-from vlp.models.projector import Prefix
+from vlp.models.prefix import Prefix
 from vlp.models.spec import ModelSpec
 from vlp.models.unified import UnifiedModel, UnifiedState
 from vlp.tasks.locations.layers import LocationEmbedding, LocationPredictor, PhraseEmbedding
@@ -65,8 +65,8 @@ class LocatingCaptioner:
         return self.head.tokens.vocabulary_size
 
     def __call__(self, visual: VisualFeatures, text: PackedText, smoothing: float = 0.0) -> Tensor:
-        prefix = self.network.projector(visual)
-        table = self.head.embedding(prefix.tokens, visual)
+        prefix = self.network.prefix(visual)
+        table = self.head.embedding(prefix.visual_tokens, visual)
         hidden = self._hidden_states(prefix, table, text)
         of_any_text, of_locations = self.head.predictor(text.in_rows(hidden), text.tokens[text.rows], table)
 
@@ -82,8 +82,8 @@ class LocatingCaptioner:
         return (self(visual, text, smoothing) * text.weights).sum()
 
     def prefill(self, visual: VisualFeatures, prompts: Prompts, beams: int = 1) -> tuple[LocatingState, Tensor]:
-        prefix = self.network.projector(visual)
-        table = self.head.embedding(prefix.tokens, visual)
+        prefix = self.network.prefix(visual)
+        table = self.head.embedding(prefix.visual_tokens, visual)
         text, state, last_tokens = self.network.prepare_prefill(prefix, prompts, beams)
         hidden = self._hidden_states(prefix, table, text, state.cache)[last_tokens]
         longest = max(len(prompt) for row in prompts for prompt in row)

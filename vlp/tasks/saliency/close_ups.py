@@ -17,7 +17,8 @@ class CloseUps(NamedTuple):
 
 def has_close_ups(encoder: VisionEncoder) -> bool:
     vit = encoder.backbone
-    return type(vit) is VisionTransformer and vit.has_class_token and type(vit.blocks[-1]) is Block
+    is_plain_vit = type(vit) is VisionTransformer and type(vit.blocks[-1]) is Block
+    return is_plain_vit and vit.has_class_token and encoder.architecture.shuffled_side == 1
 
 
 def close_ups(encoder: VisionEncoder, stills: Pixels) -> CloseUps:

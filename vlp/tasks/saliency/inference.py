@@ -1,7 +1,7 @@
 """Finding where in a picture, and when in a clip, a model sees the words of a sentence."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
@@ -109,7 +109,7 @@ class ProbedMedia:
     def __init__(self, model: ModelBundle, media: Media, method: Method | None = None) -> None:
         if method not in (None, *get_args(Method)):
             raise UserError(f"the method must be {' or '.join(get_args(Method))}, not {method!r}")
-        self._model, processor = model, model.image_processor
+        self._model, processor = model, replace(model.image_processor, tiles=1)
         self._attention: Tensor | None = None
         try:
             source = present(as_media(media))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from vlp.data.entries import Entry, located
-from vlp.data.files import IMAGE_SUFFIXES
+from vlp.data.files import MEDIA_SUFFIXES
 from vlp.data.records import Question, Split
 from vlp.errors import some
 from vlp.tasks.vqa.samples import MAX_QUESTIONS_AT_ONCE
@@ -33,4 +33,4 @@ def question_entries(questions: list[Question], images: Path, rules: int) -> lis
         for (file, split), asked in by_image.items()
         for first in range(0, len(asked), MAX_QUESTIONS_AT_ONCE)
     ]
-    return located(records, images, IMAGE_SUFFIXES, rules)
+    return located(records, images, MEDIA_SUFFIXES, rules)

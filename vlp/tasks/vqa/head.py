@@ -52,8 +52,13 @@ def answer_logits(network: UnifiedModel, visual: VisualFeatures, text: PackedTex
     """Return fp32 [targets, answers], from each question's mean token, which learns far sooner than its first."""
     classifier = AnswerHead.of(network).classifier
     assert classifier is not None
-    hidden = network.hidden_states(network.projector(visual), text)
+    hidden = network.hidden_states(network.prefix(visual), text)
     return classifier(sequence_means(hidden, text)).float()
+
+
+def without_instruction(visual: VisualFeatures) -> VisualFeatures:
+    """Leave a chat model's request for a caption out of the prefix, since each question is a prompt of its own."""
+    return visual._replace(instruction=torch.zeros(1, 0, dtype=torch.long, device=visual.features.device))
 
 
 def _classifier(width: int, answers: int) -> nn.Sequential:

@@ -19,7 +19,7 @@ from vlp.generation import Decoding
 from vlp.models.unified import require_unified
 from vlp.tasks.batching import in_batches, or_raise
 from vlp.tasks.bundle import ModelBundle
-from vlp.tasks.vqa.head import AnswerHead, answer_logits
+from vlp.tasks.vqa.head import AnswerHead, answer_logits, without_instruction
 from vlp.tasks.vqa.samples import MAX_QUESTIONS_AT_ONCE, QuestionProcessor
 
 log = logging.getLogger(__name__)
@@ -99,9 +99,9 @@ def _classify(model: ModelBundle, visual: VisualFeatures, questions: list[list[T
 
 
 def _write(model: ModelBundle, visual: VisualFeatures, questions: list[list[TokenSequence]]) -> list[list[Ranking]]:
-    prompts = [[question.tokens[1:] for question in row] for row in questions]  # Generation adds the start token.
+    prompts = [[question.tokens for question in row] for row in questions]
     decoding = Decoding(beam_size=3, max_length=AnswerHead.of(model.network).max_answer_length, length_penalty=0)
-    results = model.generate(visual, decoding, prompts)
+    results = model.generate(without_instruction(visual), decoding, prompts, add_start=False)
     if cut := sum(not beams[0].ended for row in results for beams in row):
         log.warning("%d of these answers ran into the length limit, and are cut short", cut)
     decode = model.tokenizer.decode

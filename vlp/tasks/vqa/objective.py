@@ -1,13 +1,22 @@
-"""The loss of the answer classifier."""
+"""The losses of written answers and of the answer classifier."""
 
 import torch
 from torch import Tensor
 
 from vlp.data.batch import Batch
+from vlp.data.media.tensors import VisualFeatures
 from vlp.metrics.vqa import soft_scores
 from vlp.models.unified import UnifiedModel
+from vlp.objectives.language_modelling import LanguageModelling
 from vlp.objectives.objective import Objective
-from vlp.tasks.vqa.head import AnswerHead, answer_logits
+from vlp.tasks.vqa.head import AnswerHead, answer_logits, without_instruction
+
+
+class AnswerWriting(LanguageModelling):
+    """Language modelling of each answer, after its question."""
+
+    def sums(self, visual: VisualFeatures, batch: Batch) -> dict[str, Tensor]:
+        return super().sums(without_instruction(visual), batch)
 
 
 class AnswerClassification(Objective):

@@ -1,0 +1,9 @@
+label_smoothing: 0.0
+lora:
+  rank: 64
+train:
+  epochs: 3
+  batch_size: 32
+  micro_batch_size: 8
+  learning_rate: 2.0e-4
+  weight_decay: 0.01

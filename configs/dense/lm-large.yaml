@@ -1,0 +1,12 @@
+model:
+  frames: 4
+  window: 100
+  fps: 0.5
+lora:
+  rank: 64
+train:
+  epochs: 10
+  batch_size: 32
+  micro_batch_size: 2
+  learning_rate: 2.0e-4
+  weight_decay: 0.01

@@ -1,0 +1,13 @@
+label_smoothing: 0.0
+model:
+  frames: 4
+data:
+  captions_per_image: 10
+lora:
+  rank: 64
+train:
+  epochs: 3
+  batch_size: 32
+  micro_batch_size: 2
+  learning_rate: 2.0e-4
+  weight_decay: 0.01

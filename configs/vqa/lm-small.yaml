@@ -1,0 +1,9 @@
+objective: write
+lora:
+  rank: 16
+train:
+  epochs: 3
+  batch_size: 4
+  micro_batch_size: 4
+  learning_rate: 4.0e-4
+  weight_decay: 0.01
