@@ -4,4 +4,5 @@ freeze_tower: false
 image_size: 224
 pool: 2
 bert: google-bert/bert-large-uncased
+lossless: true
 dropout: 0.1

@@ -5,4 +5,5 @@ freeze_tower: true
 image_size: 224
 pool: 2
 bert: sentence-transformers/all-MiniLM-L6-v2
+lossless: true
 dropout: 0.15

@@ -205,14 +205,14 @@ def test_a_run_resumes_without_the_model_that_it_started_from(pretrain, saved_mo
 def test_a_multilingual_bert_needs_only_its_name(vlp_command, tmp_path):
     write_tar(
         tmp_path / "a.tar",
-        [("0.jpg", encoded()), ("0.txt", "Ein roter Würfel 🦖"), ("1.jpg", encoded()), ("1.txt", "赤い猫")],
+        [("0.jpg", encoded()), ("0.txt", "Ein roter Würfel 🦖"), ("1.jpg", encoded()), ("1.txt", "赤い猫" * 40)],
     )
     bert = "--model.bert=google-bert/bert-base-multilingual-cased"
     vlp_command(
         "pretrain", bert, "--data.shards", tmp_path / "a.tar", "--decoding.max_length=2", "--output", tmp_path / "run"
     )
     (share,) = history(tmp_path / "run", "unknown_token_share")
-    assert 0.05 < share < 0.15  # Only the dinosaur is unknown.
+    assert 0.005 < share < 0.01  # Only the dinosaur is unknown.
     model = vlp.load(tmp_path / "run")
     assert model.tokenizer.decode(model.tokenizer.encode("Würfel 赤い猫")) == "Würfel 赤い猫"
     with torch.no_grad():

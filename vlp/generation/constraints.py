@@ -51,7 +51,7 @@ class Constraints:
             raise UserError(f"at most {MAX_INCLUDED} words can be included, and {MAX_EXCLUDED:,} excluded")
         self._tokenizer, self._end, self._skip = tokenizer, tokenizer.specials.end, skip
         self._as_typed = {tokenizer.decode(tokenizer.encode_known(word)): word for word in include}
-        self._included = [(word_pattern([word], plurals=False), tokenizer.encode(word)) for word in self._as_typed]
+        self._included = [(word_pattern([word], plurals=False), tokenizer.phrase(word)) for word in self._as_typed]
         self._watched_tokens = sorted({self._end, *chain.from_iterable(tokens for _, tokens in self._included)})
         spellings = {*exclude, *(tokenizer.decode(tokenizer.encode(word)) for word in exclude)} - {""}
         self._excluded = word_pattern(spellings, plurals=False)
@@ -76,9 +76,9 @@ class Constraints:
         return replace(decoding, beam_size=min(256, decoding.beam_size * (1 + len(self._included))))
 
     def as_typed(self, text: str) -> str:
-        """Give the included words back the capitals and accents that a vocabulary may lack."""
+        """Give the included words back the capitals and accents that the model left out."""
         for written, typed in self._as_typed.items():
-            if written != typed:
+            if written != typed or typed != typed.lower():
                 text = word_pattern([written], plurals=False).sub(typed.replace("\\", r"\\"), text)
         return text
 

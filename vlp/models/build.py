@@ -23,6 +23,7 @@ from vlp.models.heads import Head
 from vlp.models.network import Network
 from vlp.models.spec import LanguageModelSpec, ModelSpec, Weights
 from vlp.models.unified import UnifiedModel
+from vlp.models.vocabulary import with_lossless_vocabulary
 from vlp.models.weights import load_strictly
 
 log = logging.getLogger(__name__)
@@ -39,10 +40,11 @@ def new_network(
 ) -> tuple[Network, Tokenizer]:
     """Build a network from pretrained parts, or from scratch.
 
-    With the widths of `stored` features, it takes those and has no vision encoder. A vocabulary from scratch has a
-    token for each common word of `texts`.
+    With the widths of `stored` features, it takes those and has no vision encoder. A scratch or derived vocabulary
+    has tokens for the common words of `texts`.
     """
-    sizes, tokenizer, weights, chat = _language_model(config, texts)
+    start = _language_model(config, texts)
+    sizes, tokenizer, weights, chat = with_lossless_vocabulary(start, texts) if config.lossless else start
     if config.decoder and (width := config.decoder_width):
         sizes = replace(sizes, width=width, mlp_width=4 * width, heads=math.gcd(width, 8))
     if stored:

@@ -75,6 +75,7 @@ class ModelConfig(Architecture):
     Args:
         tower_pretrained: Start the vision encoder from timm's weights. By default it does, if it is one of timm's.
         freeze_tower: Leave the vision encoder's weights as they are.
+        lossless: Derive from a new model's WordPiece vocabulary one that gives any text back as it was written.
         dropout: The rate of dropout outside the vision encoder.
         max_tokens: Longer texts are cut to this many tokens in training. By default 128 in pretraining, and in
             finetuning as many as the model has positions for.
@@ -84,6 +85,7 @@ class ModelConfig(Architecture):
 
     tower_pretrained: bool | None = None
     freeze_tower: bool = False
+    lossless: bool = False
     dropout: float = 0.0
     max_tokens: int | None = None
     window: int = 64

@@ -13,6 +13,7 @@ from vlp.data.loader import Loader, Share, TextProcessor
 from vlp.data.media.features import FeatureWidths
 from vlp.data.sample import Source
 from vlp.data.shards.redact import redacted
+from vlp.data.text.coverage import check_coverage
 from vlp.distributed.world import World
 from vlp.errors import UserError
 from vlp.generation import Decoding
@@ -70,6 +71,7 @@ def starting_model(config: RunConfig, run: Run, texts: Iterable[str], stored: Fe
             if config.model.freeze_tower and not stored:
                 _check_frozen_tower(config.model)
             model = Model(*new_network(config.model, stored, texts), Decoding(), config.preset)
+        _check_vocabulary(model, config, texts)
         config.model.token_limit(model.max_positions)  # This refuses a limit that the model has no room for.
         model.decoding = config.decoding.fitted(0, model.max_positions)  # The recipe fits it again, to its texts.
         return model
@@ -112,6 +114,19 @@ def _check_built_in_run(config: RunConfig, data_flag: str) -> None:
             raise UserError(f"--data.{name} needs {data_flag} too")
     if config.preset != "tiny":
         raise UserError(f"the {config.preset} preset needs {data_flag}; only tiny trains on {built_in.NAME}")
+
+
+def _check_vocabulary(model: Model, config: RunConfig, texts: Iterable[str]) -> None:
+    """Say what a new run's vocabulary loses of `texts`, or refuse it, and name the flags that give a lossless one."""
+    if config.init:
+        remedy = "start from a model that has a lossless vocabulary, or give --config small and no --init"
+    elif model.tokenizer.is_bert_wordpiece:
+        remedy = "add --model.lossless true"
+    else:
+        remedy = "give --model.bert google-bert/bert-base-multilingual-cased --model.lossless true"
+    check_coverage(
+        model.tokenizer, texts, str(config.init or config.model.bert or config.model.lm), f"to keep all text, {remedy}"
+    )
 
 
 def _check_frozen_tower(model: ModelConfig) -> None:

@@ -113,7 +113,10 @@ def test_a_weight_left_unused_is_refused(tmp_path):
 
 def test_finetuning_starts_from_git_and_keeps_its_preprocessing(tmp_path, vlp_command):
     saved_git(tmp_path / "git")
-    flags = ["--data.scenes=8", "--train.steps=1", "--train.learning_rate=0", "--decoding.max_length=5"]
+    photographs(1)[0].save(tmp_path / "a.png")
+    (tmp_path / "captions.csv").write_text("file,caption\na.png,w1 w2\n")
+    flags = [f"--data.annotations={tmp_path / 'captions.csv'}", "--data.hold_out=0", "--train.batch_size=1"]
+    flags += ["--train.steps=1", "--train.learning_rate=0", "--decoding.max_length=5"]
     vlp_command("finetune", "coco", "--init", tmp_path / "git", *flags, "--output", tmp_path / "run")
     before, after = (vlp.load(tmp_path / name).caption(photographs(2), max_length=5) for name in ("git", "run"))
     assert after == before

@@ -6,12 +6,16 @@ from collections.abc import Callable, Collection, Iterable
 
 from vlp.data.text.plurals import REGULAR_ENDINGS
 
+MAX_CHARACTERS = 100_000  # This fills any model's positions many times over, and spares tokenising a whole book.
+
 _PLACEHOLDER = re.compile(r"<PERSON>(?:\s+<PERSON>)*")  # CC12M puts this in place of a name.
 _SPACE_BEFORE_PUNCTUATION = re.compile(r" (?=(?:[.,;:!?%]+|n't|'(?:s|re|ve|ll|d|m))(?: |$))")
+# Only a text that was tokenised has these. French has a space before the other marks.
+_TOKENISED = re.compile(r" (?:[.,]|n't|'(?:s|re|ve|ll|d|m))(?: |$)")
 
-_CJK = "\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
+CJK = "\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
 # Each pattern finds spaces that WordPiece adds. A comment shows the text with them taken out.
-_JOINS = [
+_WORDPIECE_SPACES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (r"(?<=\w) ([-/]) (?=\w)", r"\1"),  # t-shirt
@@ -22,7 +26,7 @@ _JOINS = [
         (r"(?<!\S)' ([^']*) '(?!\S)", r"'\1'"),
         (r"(?<=s) '(?= )", "'"),  # the dogs' bowls
         (r" (?=[.,;:!?%)\]”])|(?<=[(\[$#“]) ", ""),
-        (f"(?<=[{_CJK}]) (?=[{_CJK}])", ""),
+        (f"(?<=[{CJK}]) (?=[{CJK}])", ""),
     )
 ]
 
@@ -32,6 +36,15 @@ def clean(caption: str) -> str:
     return _SPACE_BEFORE_PUNCTUATION.sub("", " ".join(_PLACEHOLDER.sub("person", caption).split()))
 
 
+def tidy(caption: str) -> str:
+    """Return a caption as a lossless vocabulary learns it, with its line breaks and the spaces inside it.
+
+    CC12M's placeholders go, and so do the spaces before punctuation if the caption shows that it was tokenised.
+    """
+    text = _PLACEHOLDER.sub("person", caption[:MAX_CHARACTERS]).replace("\r\n", "\n").strip()
+    return _SPACE_BEFORE_PUNCTUATION.sub("", text) if _TOKENISED.search(text) else text
+
+
 def split_lines(text: str) -> list[str]:
     """Split at line feeds and carriage returns alone. `str.splitlines` also cuts a caption at U+2028 and its kind."""
     return [line.removesuffix("\n") for line in io.StringIO(text, newline=None)]
@@ -39,7 +52,7 @@ def split_lines(text: str) -> list[str]:
 
 def rejoin(words: str) -> str:
     """Remove the spaces that WordPiece puts around all punctuation."""
-    for pattern, replacement in _JOINS:
+    for pattern, replacement in _WORDPIECE_SPACES:
         words = pattern.sub(replacement, words)
     return words
 
@@ -50,7 +63,7 @@ def word_pattern(words: Iterable[str], plurals: bool = True) -> re.Pattern[str]:
     Chinese and Japanese have no word boundaries, so in them a match may begin and end anywhere.
     """
     choices = "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
-    letter = f"[^\\W{_CJK}]"
+    letter = f"[^\\W{CJK}]"
     ending = f"(?:{'|'.join(REGULAR_ENDINGS)})?" if plurals else ""
     return re.compile(f"((?<!{letter})(?:{choices}){ending}(?!{letter}))", re.IGNORECASE)
 
