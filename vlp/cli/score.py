@@ -89,7 +89,7 @@ def _captions(flags: Namespace) -> None:
     report_skipped(flags.results, "images that have no reference captions", uncaptioned)
     for image_id in uncaptioned:
         del predictions[image_id]
-    _check_coverage(predictions, references, "images", flags)
+    predictions = _covered(predictions, references, "images", flags)
 
     scores = score_captions(predictions, references)
     overall, per_image = scores.overall, scores.per_image
@@ -146,6 +146,10 @@ def _expected(images: Sequence[Captioned], predicted: Collection[Id], flags: Nam
     split = flags.split or (splits.pop() if len(splits) == 1 else None)
     if split is None:
         return captioned
+    if not any(image.split for image in captioned):
+        raise UserError(
+            f"{flags.references} has no splits; to score the images that a run held out, give --subset and no --split"
+        )
     chosen = [image for image in captioned if image.split == split]
     if not chosen:
         raise UserError(f"{flags.references} has no captions in a {split} split; leave out --split")
@@ -158,7 +162,11 @@ def _vqa(flags: Namespace) -> None:
     questions = read_questions(None, flags.annotations, chosen_columns(flags))
     predictions = read_answer_results(flags.results, [question.id for question in questions], flags.subset)
     truths = {question.id: question for question in questions if question.answers}
-    _check_coverage(predictions, truths, "questions", flags)
+    unanswered = [question.id for question in questions if not question.answers and question.id in predictions]
+    report_skipped(flags.results, "questions that have no reference answers", unanswered)
+    for question_id in unanswered:
+        del predictions[question_id]
+    predictions = _covered(predictions, truths, "questions", flags)
 
     scores = score_answers(predictions, truths)
     if flags.json:
@@ -170,12 +178,18 @@ def _vqa(flags: Namespace) -> None:
         print_table({"accuracy": scores.accuracy, **by_answer, **by_question}, intervals={})
 
 
-def _check_coverage(predictions: Mapping[Id, str], expected: Mapping[Id, Any], things: str, flags: Namespace) -> None:
-    """Refuse results that have no references, and references that have no results unless `--subset` allows it."""
-    if extra := [id_ for id_ in predictions if id_ not in expected]:
+def _covered(predictions: Mapping[Id, str], expected: Mapping[Id, Any], things: str, flags: Namespace) -> dict[Id, str]:
+    """Return the results that are expected. Without `--subset`, refuse any other result, and any that is missing."""
+    shared = {id_: text for id_, text in predictions.items() if id_ in expected}
+    if not shared:
+        raise UserError(f"none of the {things} in {flags.results} has references to be scored against; check the files")
+    extra = [id_ for id_ in predictions if id_ not in expected]
+    if extra and not flags.subset:
         raise UserError(
-            f"{flags.results} has {things} with no references, or of another split: {some(extra)}; remove them"
+            f"{flags.results} has {things} of another split: {some(extra)}; "
+            "remove them, or pass --subset to score the rest"
         )
+    report_skipped(flags.results, f"{things} of another split", extra)
     missing = [id_ for id_ in expected if id_ not in predictions]
     if missing and not flags.subset:
         raise UserError(
@@ -183,4 +197,5 @@ def _check_coverage(predictions: Mapping[Id, str], expected: Mapping[Id, Any], t
             "add them, or pass --subset to score the rest"
         )
     if missing:
-        log.warning(f"scoring {len(predictions):,} of the {len(expected):,} {things}; missing: {some(missing)}")
+        log.warning(f"scoring {len(shared):,} of the {len(expected):,} {things}; missing: {some(missing)}")
+    return shared
