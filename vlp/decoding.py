@@ -1,6 +1,8 @@
 """The settings of generation: `Decoding` as a model keeps them, and `DecodingConfig` as a recipe's flags."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from difflib import get_close_matches
 
 from vlp.errors import UserError
 from vlp.settings import at_least, within
@@ -41,6 +43,16 @@ class Decoding:
         # A recipe leaves `max_length` unset until it has seen the data.
         if self.max_length and self.min_length > self.max_length:
             raise UserError(f"min_length ({self.min_length}) must not exceed max_length ({self.max_length})")
+
+
+def refuse_unknown_options(options: Iterable[str], also_known: Iterable[str] = ()) -> None:
+    """Refuse an option that is neither a field of `Decoding` nor in `also_known`, and name the closest that is."""
+    known = [*(field.name for field in fields(Decoding)), *also_known]
+    for name in options:
+        if name not in known:
+            closest = get_close_matches(name, known, n=1)
+            remedy = f"did you mean {closest[0]}?" if closest else f"choose from {', '.join(known)}"
+            raise UserError(f"there is no option {name!r}; {remedy}")
 
 
 @dataclass(frozen=True)

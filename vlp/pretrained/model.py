@@ -8,6 +8,7 @@ from typing import Any
 
 from vlp.data.media.sources import Media
 from vlp.data.records import Event
+from vlp.decoding import refuse_unknown_options
 from vlp.errors import BadSample
 from vlp.tasks.batching import as_iterable, as_list, or_raise, single_image
 from vlp.tasks.bundle import ModelBundle
@@ -60,6 +61,7 @@ class Model(ModelBundle):
 
         Stored features need their video's `duration`.
         """
+        refuse_unknown_options(search, also_known=["segments", "duration"])
         generator = EventGenerator(self, replace(self.decoding, **search))
         return or_raise(next(generator.stream([Video(video, duration, segments)], batch_size=1)))
 

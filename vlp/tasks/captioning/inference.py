@@ -9,6 +9,7 @@ import torch
 
 from vlp.data.media.sources import Media
 from vlp.data.media.tensors import Inputs, VisualFeatures
+from vlp.decoding import refuse_unknown_options
 from vlp.errors import BadSample, UserError
 from vlp.generation import Constraints, Decoding, Hypothesis
 from vlp.generation.diversity import most_different
@@ -56,6 +57,7 @@ def stream_captions(
     model: ModelBundle, images: Iterable[Media], batch_size: int | None = None, **options: Any
 ) -> Iterator[tuple[Media, list[Caption] | BadSample]]:
     """Yield each image with its captions or its fault. `options` are fields of `Steering` and of `Decoding`."""
+    refuse_unknown_options(options, also_known=["batch_size", *(field.name for field in fields(Steering))])
     steering = Steering(**{field.name: options.pop(field.name) for field in fields(Steering) if field.name in options})
     if _words(steering.include):  # With a mean over the length, a caption would ramble on to dilute an unlikely word.
         options.setdefault("length_penalty", 0)
