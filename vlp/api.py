@@ -36,7 +36,7 @@ class TrainingResult:
 
     Args:
         model: The model that the run kept, as `vlp.load` returns it.
-        scores: Its scores by split and then by metric, as in `scores["test"]["CIDEr"]`.
+        scores: Its scores by split and then by metric, as in `scores["val"]["CIDEr"]`.
         folder: The run's folder, which holds `model/` and `report.html`.
         history: The lines of the run's `metrics.jsonl`.
     """

@@ -3,14 +3,14 @@
 `COMMANDS` names the function behind each subcommand, whose module is imported only when it is asked for. A command
 parses its flags, calls the rest of the package, and prints. Plain commands share `parser.py`, and those that load a
 model share `models.py` too. The commands in `training.py` get their flags from config dataclasses, through
-`settings.py`, which also lays them over the presets.
+`settings.py`, which also lays them over the presets. `script.py` makes a command of a recipe from outside the package.
 """
 
 import logging
 import os
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
 from typing import NamedTuple
 
@@ -47,12 +47,18 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Run `vlp`, by default with the arguments of this process."""
+    run_command(_dispatch, arguments)
+
+
+def run_command(command: Callable[[list[str]], None], arguments: Sequence[str] | None = None) -> None:
     """Run a command. Results go to standard output and logs to standard error; a user's mistake is one line."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     _log_to_stderr()
     _hide_credentials(arguments)
     try:
-        _dispatch(arguments)
+        # Launchers put the local rank before a script's own arguments. It is read from the environment instead.
+        command([word for word in arguments if not word.startswith(("--local_rank=", "--local-rank="))])
     except BrokenPipeError:  # The reader has gone, as in `vlp caption ... | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
@@ -65,8 +71,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _dispatch(arguments: list[str]) -> None:
-    # Launchers put the local rank before a script's own arguments. It is read from the environment instead.
-    arguments = [word for word in arguments if not word.startswith(("--local_rank=", "--local-rank="))]
     name = arguments[0] if arguments else "--help"
     if name in ("-h", "--help"):
         listing = "\n".join(f"  {word:<10}{command.summary}" for word, command in COMMANDS.items())

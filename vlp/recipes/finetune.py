@@ -36,7 +36,7 @@ from vlp.train.checkpoints import Progress
 from vlp.train.contrastive import contrastive_identity
 from vlp.train.engines.accelerate import AccelerateEngine
 from vlp.train.loop import TrainingJob, fit
-from vlp.train.results import scores_of, write_results, write_unscored
+from vlp.train.results import claim_run_outputs, scores_of, write_results, write_unscored
 from vlp.train.run import Run, open_run
 from vlp.train.run_config import RunConfig
 from vlp.train.setup import begin, make_trainable, starting_model, training_loader
@@ -57,6 +57,10 @@ class FinetuneConfig(RunConfig):
 
     data: FinetuneData
     limit_words: bool = False
+
+    def pretraining_overlap(self) -> dict[str, str]:
+        """Return a fact for `run.json` if nothing may be held out, because `init` was pretrained on this data."""
+        return {}
 
 
 @dataclass(kw_only=True)
@@ -90,12 +94,13 @@ class Recipe:
 
     Args:
         title: The heading of the report and of the model card.
-        best_by: The validation score by which the best model is chosen.
+        best_by: The validation score by which the best model is chosen. The highest wins, unless `lower_is_better`.
         prepare: Gives a starting model the task's heads and length limits. A resumed run does not call it.
         lesson: Returns what the model is trained on.
         evaluate: Scores the model on a split.
         texts: Gives the strings in one of a sample's texts, from which a new model without BERT makes its vocabulary.
         cache: Puts the samples through the feature cache, where the vision encoder is frozen.
+        lower_is_better: `best_by` and each prediction's score are errors, so the lowest is the best.
     """
 
     title: str
@@ -105,27 +110,34 @@ class Recipe:
     evaluate: Evaluator
     texts: TextsOf = lambda record: ()
     cache: Callable[[FillCache, Model, Sequence[Sample]], Sequence[Sample]] = lambda fill, model, samples: fill(samples)
+    lower_is_better: bool = False
 
 
 def finetune(recipe: Recipe, config: FinetuneConfig) -> None:
     """Run a recipe to its end, or resume it. The model, its scores and the report are left in `config.output`."""
     world, facts = begin(config, config.data.named, "--data.annotations")
-    splits = config.data.read(training=True)
-    identity = world.run_on_main_process(lambda: config.data.identity(splits))
+    overlap = world.run_on_main_process(config.pretraining_overlap)
+    splits = (replace(config.data, hold_out=0) if overlap else config.data).read(training=True)
+    identity = world.run_on_main_process(lambda: config.data.identity(splits)) | overlap
     with open_run(config.output, config, identity | contrastive_identity(config, world), world) as run:
         if run.finished:
             return
+        claim_run_outputs(run, splits)
         model = _prepared_model(recipe, config, run, splits["train"])
         context = EvalContext(model, world, Share.of(world, config.train.micro_batch_size, config.data.workers))
         progress = _train(recipe, config, run, model, splits, context)
 
-        chosen, step = ("best", progress.best_step) if "val" in splits else ("last", progress.step)
+        chosen, step = ("best", progress.best_step) if progress.best_step else ("last", progress.step)
         log.info("Keeping the %s model, that of step %d", chosen, step)
         facts[f"{chosen.title()} step"] = f"{step:,} of {progress.step:,}"
         results = evaluate(recipe, replace(context, model=load(run.folder / "model", world.device), final=True), splits)
+        claim_run_outputs(run, splits)  # Someone may have added files during training.
         if results:
-            world.run_on_main_process(lambda: write_results(run.folder, recipe.title, facts, results, splits))
+            # The summary comes first, since it shows a resumed run that the other results are its own.
             world.run_on_main_process(lambda: write_summary(run.folder, model, recipe.best_by, results, splits))
+            world.run_on_main_process(
+                lambda: write_results(run.folder, recipe.title, facts, results, splits, recipe.lower_is_better)
+            )
         else:
             world.run_on_main_process(lambda: write_unscored(run.folder, recipe.title, facts, "", []))
         world.run_on_main_process(lambda: write_card(run.folder, recipe.title, identity, scores_of(results)))
@@ -195,7 +207,7 @@ def _train(
     )
     if not (config.init or run.checkpoint):
         calibrate(model.network, config.model, loader, run.world)
-    job = TrainingJob(model, lesson.objective, loader)
+    job = TrainingJob(model, lesson.objective, loader, lower_is_better=recipe.lower_is_better)
     if val:
         job = replace(job, validate=lambda: recipe.evaluate(context, val).scores, best_by=recipe.best_by)
     return fit(job, config.train, run, AccelerateEngine)

@@ -26,7 +26,7 @@ from vlp.train.contrastive import caption_objective, contrastive_identity, retri
 from vlp.train.engines.deepspeed import DeepSpeedEngine
 from vlp.train.logging import Metrics, read_history
 from vlp.train.loop import TrainingJob, fit
-from vlp.train.results import write_unscored
+from vlp.train.results import claim_run_outputs, write_unscored
 from vlp.train.run import Run, open_run
 from vlp.train.run_config import RunConfig
 from vlp.train.setup import begin, make_trainable, starting_model, training_loader
@@ -69,6 +69,7 @@ def pretrain(config: PretrainConfig) -> None:
     with open_run(config.output, config, sources.identity | contrastive_identity(config, world), world) as run:
         if run.finished:
             return
+        claim_run_outputs(run)
         model = _prepared_model(config, run, sources.train)
         causal = CaptionProcessor(model.tokenizer, _max_tokens(config, model), config.data.captions_per_image)
         mixed = causal if model.chat else replace(causal, bidirectional_share=config.bidirectional_share)
@@ -82,6 +83,7 @@ def pretrain(config: PretrainConfig) -> None:
             held_out = evaluation_loader(sources.val, model.image_processor, loader.share, causal)
             job = replace(job, validate=partial(_validate, model, held_out, world))
         fit(job, config.train, run, DeepSpeedEngine)
+        claim_run_outputs(run)  # Someone may have added files during training.
         if world.is_main_process:
             _write_report_and_card(run.folder, model, sources, facts)
         run.finish()

@@ -1,5 +1,6 @@
 """Video description: MSR-VTT, MSVD, the movie sets, or clips of one's own."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from vlp.data.entries import Entry, in_shards, with_flow_from
 from vlp.data.files import VIDEO_SUFFIXES
 from vlp.data.records import Split
 from vlp.data.sample import Sample
+from vlp.data.shards.config import are_recorded_shards
 from vlp.errors import UserError
 from vlp.extras import require
 from vlp.objectives.language_modelling import LanguageModelling
@@ -18,6 +20,11 @@ from vlp.settings import at_least, may_change_on_resume
 from vlp.tasks.captioning.entries import CaptionData
 from vlp.tasks.captioning.head import TopicHead
 from vlp.tasks.captioning.topics import WithTopics, find_topics
+from vlp.train.run import begun_run, record_of_model
+
+log = logging.getLogger(__name__)
+
+_OVERLAP = {"the held-out clips": "none held out, since the starting model was pretrained on these shards"}
 
 
 @dataclass
@@ -75,6 +82,24 @@ class Config(coco.CaptioningConfig):
             require("sklearn", "--topics", extra="topics")
         if self.topics and self.objective == "scst":
             raise UserError("--topics goes with cross-entropy, not with --objective scst")
+
+    def pretraining_overlap(self) -> dict[str, str]:
+        if not self._would_hold_out_pretraining_clips():
+            return {}
+        log.warning(
+            "Holding out no clips, since --init was pretrained on all of --data.shards and validation scores would be "
+            "too high. The last model is kept; to validate, name other clips in --data.val_shards"
+        )
+        return _OVERLAP
+
+    def _would_hold_out_pretraining_clips(self) -> bool:
+        if begun := begun_run(self.output):  # A resumed run keeps its split, whatever has become of --init.
+            return _OVERLAP.keys() <= begun.settings.keys()
+        data = self.data
+        if not (self.init and data.shards and data.hold_out) or data.val_shards or data.val_annotations:
+            return False
+        record = record_of_model(self.init)
+        return record is not None and are_recorded_shards(data.shards, record.settings, data.rules)
 
 
 def prepare(model: Model, train: Sequence[Sample], config: Config) -> None:

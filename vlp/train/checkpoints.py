@@ -8,6 +8,7 @@ import logging
 import shutil
 import zlib
 from dataclasses import asdict, dataclass
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,7 +56,17 @@ def save_checkpoint(root: Path, progress: Progress, files: Files, keep: int) -> 
     partial.rename(root / f"step-{progress.step:08d}")
     flush_to_disk(root)
     for old in list_checkpoints(root)[:-keep]:
-        shutil.rmtree(old.rename(partial))
+        _prune(old, {*files, _STATE_FILE})
+
+
+def _prune(folder: Path, our_names: set[str]) -> None:
+    """Delete a checkpoint's own files. Anything else that was put in its folder stays there."""
+    if all(path.name in our_names for path in folder.iterdir()):
+        shutil.rmtree(folder.rename(folder.with_name(".partial")))
+        return
+    for name in sorted(our_names, key=lambda name: name == _STATE_FILE):
+        (folder / name).unlink(missing_ok=True)
+    log.info("Pruned the checkpoint in %s, and left the other files there", folder)
 
 
 def save_model(folder: Path, files: Files) -> None:
@@ -69,25 +80,36 @@ def save_model(folder: Path, files: Files) -> None:
 
 
 def list_checkpoints(root: Path) -> list[Path]:
-    """Return the checkpoints' folders, oldest first."""
+    """Return the checkpoints' folders, oldest first. A pruned one that still holds a user's files is left out."""
+    return [folder for folder in _step_folders(root) if (folder / _STATE_FILE).exists()]
+
+
+def _step_folders(root: Path) -> list[Path]:
     return sorted(root.glob("step-" + "[0-9]" * 8))
 
 
 def newest_good_checkpoint(root: Path) -> Checkpoint | None:
     """Return the newest checkpoint that is whole. Damaged ones that are newer are logged and moved aside."""
     damaged: list[Path] = []
-    for folder in reversed(list_checkpoints(root)):
+    for folder in reversed(_step_folders(root)):
         if progress := _verified_progress(folder):
             for bad in damaged:
                 log.warning("%s is damaged; going back to %s", bad, folder.name)
-                aside = bad.with_name(f"damaged-{bad.name}")
-                shutil.rmtree(aside, ignore_errors=True)
-                bad.rename(aside)
+                _move_aside(bad)
             return Checkpoint(folder, progress)
         damaged.append(folder)
     if damaged:
         raise UserError(f"every checkpoint in {root} is damaged; restore one, or delete them to start again")
     return None
+
+
+def _move_aside(folder: Path) -> None:
+    """Give a damaged checkpoint a name that is still free."""
+    aside = folder.with_name(f"damaged-{folder.name}")
+    numbers = count(2)
+    while aside.exists():
+        aside = folder.with_name(f"damaged-{folder.name}-{next(numbers)}")
+    folder.rename(aside)
 
 
 def _verified_progress(folder: Path) -> Progress | None:

@@ -1,6 +1,7 @@
 """The training loop of every recipe."""
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -47,6 +48,7 @@ class TrainingJob:
     Args:
         validate: Every rank calls this, and all get the same metrics.
         best_by: `model/` keeps the weights with the highest value of this metric. Without it, it keeps the last.
+        lower_is_better: `model/` keeps the weights with the lowest value instead.
     """
 
     model: Model
@@ -54,6 +56,13 @@ class TrainingJob:
     loader: Loader
     validate: Callable[[], Metrics] | None = None
     best_by: str | None = None
+    lower_is_better: bool = False
+
+    def is_best(self, score: float, best: float | None) -> bool:
+        """Return whether `score` is at least as good as the `best` so far. NaN never is."""
+        if best is None:
+            return not math.isnan(score)
+        return score <= best if self.lower_is_better else score >= best
 
 
 @torch.enable_grad()  # A notebook may have turned gradients off.
@@ -182,7 +191,7 @@ class _Trainer:
                 metrics = self.job.validate()
             self.job.objective.train()
             score = metrics[self.job.best_by] if self.job.best_by else None
-            if score is not None and (progress.best_score is None or score >= progress.best_score):
+            if score is not None and self.job.is_best(score, progress.best_score):
                 progress.best_score, progress.best_step = score, progress.step
                 self._save_model()
         return {f"val_{name}": value for name, value in metrics.items()}

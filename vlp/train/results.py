@@ -16,23 +16,57 @@ from vlp.data.records import Split
 from vlp.data.sample import Sample
 from vlp.data.splits import Splits
 from vlp.errors import BadSample
+from vlp.metrics.comparison import SUMMARY
 from vlp.outputs import begins_with, claim, write_output
 from vlp.report import Example, write_report
 from vlp.report.page import page_with
 from vlp.system import write_atomically
 from vlp.tasks.results import EvalResult, ScoredPrediction
 from vlp.train.logging import read_history
+from vlp.train.run import Run
 
 _EACH_GALLERY = 6
 _REPORT, _SCORES = "report.html", "scores.json"
 _RECEIPT = ".vlp-evaluate"  # It lists the digests of the JSON files, which look like those of any other system.
 
 _is_evaluation_report = page_with("[^<]*", body=r'<header>\s*<h1>[^<]*</h1>\s*<dl class="facts">\s*<div><dt>Model<')
+_is_run_report = page_with("[^<]*", body=r'<header>\s*<h1>[^<]*</h1>\s*<dl class="facts">\s*<div><dt>Preset<')
+_is_summary = begins_with(rb'\{"format_version": \d+, "metric": ')
+_is_card = begins_with(rb"---\nlibrary_name: vlp\n")
+_is_model_config = begins_with(rb'\{\s*"model_type": "vlp"')
 _looks_like_results = begins_with(rb'\{\n "(train|val|test)": \{\n|\[\{"\w+_id": |\{"(version|results)": |(\[\]|\{\})$')
 
 
 def scores_of(results: Mapping[Split, EvalResult]) -> dict[str, dict[str, float]]:
     return {split: result.scores for split, result in results.items() if result.scores}
+
+
+def claim_run_outputs(run: Run, splits: Iterable[Split] = ()) -> None:
+    """Raise if the run's model or results would replace a file that it did not write. Every rank must call this."""
+    scored = [split for split in splits if split != "train"]
+    run.world.run_on_main_process(lambda: _claim_model(run.folder))
+    run.world.run_on_main_process(lambda: _claim_results(run.folder, scored))
+
+
+def _claim_model(folder: Path) -> None:
+    """Claim the files of `model/`. Our `config.json` vouches for them, and a save that broke off left it aside."""
+    config, unmoved_config = folder / "model" / "config.json", folder / ".partial" / "config.json"
+    claim(config, _is_model_config)
+    has_saved = config.is_file() or unmoved_config.is_file()
+    for name in ("model.safetensors", "tokenizer.json"):
+        claim(config.with_name(name), lambda path: has_saved)
+
+
+def _claim_results(folder: Path, scored: list[Split]) -> None:
+    """Claim what a run writes at its end. The first of those files is the summary, or with no scores the report."""
+    report, summary = folder / _REPORT, folder / SUMMARY
+    reached_the_end = (summary.is_file() and _is_summary(summary)) or (report.is_file() and _is_run_report(report))
+    claim(report, _is_run_report)
+    claim(folder / "model" / "README.md", _is_card if reached_the_end else None)
+    if scored:
+        claim(summary, _is_summary)
+        for path in _json_paths(folder, scored):
+            claim(path, lambda path: reached_the_end)
 
 
 def claim_evaluation(folder: Path, splits: Iterable[Split]) -> None:
@@ -74,7 +108,12 @@ def _json_files(folder: Path, results: Mapping[Split, EvalResult]) -> dict[Path,
 
 
 def write_results(
-    folder: Path, title: str, facts: Mapping[str, str], results: Mapping[Split, EvalResult], splits: Splits
+    folder: Path,
+    title: str,
+    facts: Mapping[str, str],
+    results: Mapping[Split, EvalResult],
+    splits: Splits,
+    lower_is_better: bool = False,
 ) -> None:
     """Write the predictions, the scores and the report. Its galleries are of the test split, if that has scores."""
     for path, content in _json_files(folder, results).items():
@@ -87,7 +126,7 @@ def write_results(
         history=read_history(folder),
         scores=scores_of(results),
         intervals={split: result.intervals for split, result in results.items()},
-        galleries=_galleries(results[shown].scored, splits[shown]),
+        galleries=_galleries(results[shown].scored, splits[shown], lower_is_better),
         tables=results[shown].tables,
     )
 
@@ -104,10 +143,12 @@ def write_unscored(
     write_report(folder / _REPORT, title=title, facts=facts, history=history, galleries={heading: examples})
 
 
-def _galleries(predictions: list[ScoredPrediction], samples: Sequence[Sample]) -> dict[str, list[Example]]:
+def _galleries(
+    predictions: list[ScoredPrediction], samples: Sequence[Sample], lower_is_better: bool
+) -> dict[str, list[Example]]:
     """Return the best predictions, the worst, and random ones from between them, by their headings."""
     with_scores = [prediction for prediction in predictions if prediction.score is not None]
-    ranked = sorted(with_scores, key=lambda prediction: -(prediction.score or 0))
+    ranked = sorted(with_scores, key=lambda prediction: prediction.score or 0, reverse=not lower_is_better)
     count = min(_EACH_GALLERY, len(ranked) // 3)
     middle = ranked[count : len(ranked) - count] or predictions
     galleries = {

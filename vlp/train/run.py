@@ -34,7 +34,7 @@ _WEIGHT_PIECES = 1024  # This many pieces of each file of the starting model are
 
 
 class Record(NamedTuple):
-    """What `run.json` holds. A folder that has one is vlp's, with all the results in it."""
+    """What `run.json` holds. A folder that has one belongs to that run."""
 
     finished: bool
     settings: dict[str, Any]  # These must stay the same: the settings by their flags, and the data's fingerprints.
@@ -112,6 +112,19 @@ def begun_run(folder: Path) -> Record | None:
         return None
     has_lines = metrics.exists() and metrics.stat().st_size > 0
     return record if has_lines or (folder / "model").exists() or list_checkpoints(folder / "checkpoints") else None
+
+
+def record_of_model(name: Path) -> Record | None:
+    """Return the record of the run whose folder holds this model or checkpoint, or None if it lies in no run."""
+    if not name.expanduser().exists():
+        return None
+    try:
+        folder = locate(name).resolve()
+        if folder.parent.name == "checkpoints":
+            return read_record(folder.parents[1])
+        return read_record(folder.parent) if folder.name == "model" else None
+    except UserError:  # Another program's run.json says nothing about the model.
+        return None
 
 
 def _same_run(folder: Path, settings: dict[str, Any]) -> Record | None:

@@ -2,11 +2,12 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vlp.data import built_in
 from vlp.data.config import DataConfig
@@ -119,6 +120,17 @@ class ShardsConfig(DataConfig):
                 f"--data.shards, as in 3::1; not {self.weights}"
             )
         return weights
+
+
+def are_recorded_shards(pattern: str, recorded: Mapping[str, Any], rules: int) -> bool:
+    """Return whether `pattern` names the shards of the pretraining run whose `run.json` has these settings."""
+    if "--data.shards" not in recorded:
+        return False
+    identity = _identity([list_shards(pattern, rules=rules)])
+    shared = [fact for fact in identity if fact in recorded]
+    # The content decides where it was recorded, since shards may have been renamed.
+    deciding = [fact for fact in shared if fact.startswith("the content")] or shared
+    return all(identity[fact] == recorded[fact] for fact in deciding)
 
 
 def _identity(lists: list[list[Counted]]) -> dict[str, str]:
