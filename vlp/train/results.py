@@ -57,7 +57,7 @@ def _claim_model(folder: Path) -> None:
         claim(config.with_name(name), lambda path: has_saved)
 
 
-def _claim_results(folder: Path, scored: list[Split]) -> None:
+def _claim_results(folder: Path, scored: Sequence[Split]) -> None:
     """Claim what a run writes at its end. The first of those files is the summary, or with no scores the report."""
     report, summary = folder / _REPORT, folder / SUMMARY
     reached_the_end = (summary.is_file() and _is_summary(summary)) or (report.is_file() and _is_run_report(report))
