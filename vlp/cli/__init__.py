@@ -40,6 +40,8 @@ COMMANDS = {
     "explain": Command("locate:explain", "show where a model finds each word"),
     "search": Command("locate:search", "find images and clips in a folder by a sentence"),
     "serve": Command("serve:main", "try a model in the browser, or through JSON"),
+    "export": Command("export:export", "write a model for transformers or for ONNX Runtime"),
+    "push": Command("export:push", "upload a model to the Hugging Face hub, with its card"),
     "score": Command("score:main", "score any system's results file"),
     "compare": Command("compare:main", "set runs side by side, with a paired test"),
     "job": Command("training:job", "within a Slurm batch script, run a recipe on all of the job's nodes"),
