@@ -80,3 +80,15 @@ def test_only_an_earlier_export_is_replaced(published_git, exporter, tmp_path):
     exporter(published_git, export)
     assert sorted(path.name for path in export.iterdir()) == sorted([*manifest["files"], "notes.txt"])
     assert (export / "config.json").read_text() != "old"
+
+
+def test_a_finetuned_git_gives_our_words_and_keeps_its_card(published_git, exporter, vlp_command, tmp_path):
+    run, export, images = tmp_path / "run", tmp_path / "export", photographs(tmp_path)
+    rows = [f"{image.name},w{number} w{number + 1}" for number, image in enumerate(images)]
+    (tmp_path / "captions.csv").write_text("\n".join(["file,caption", *rows]))
+    data = [f"--data.annotations={tmp_path / 'captions.csv'}", f"--data.images={tmp_path}"]
+    briefly = ["--train.steps=2", "--train.batch_size=2", "--decoding.beam_size=1"]
+    vlp_command("finetune", "coco", "--init", published_git, *data, *briefly, "--output", run)
+    exporter(run, export)
+    assert [card_example_caption(export, image) for image in images] == our_captions(run, images)
+    assert "## Scores" in (export / "README.md").read_text()
