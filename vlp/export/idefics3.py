@@ -76,6 +76,7 @@ def config(model: Model) -> Any:
         image_token_id=plain_tokenizer(model).token_to_id(IMAGE),
         pad_token_id=end,
         tie_word_embeddings=spec.tied_head,
+        vlp_chat=_chat_texts(model),
     )
 
 
@@ -107,9 +108,8 @@ def processor(model: Model) -> Any:
         padding_side="left",
         model_input_names=["input_ids", "attention_mask"],
     )
-    texts = {name: getattr(spec.chat, name) for name in ("opening", "end_of_turn", "caption_prompt")}
     settings = "".join(
-        f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} -%}}\n" for name, text in texts.items()
+        f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} -%}}\n" for name, text in _chat_texts(model).items()
     )
     return transformers.Idefics3Processor(
         images, tokenizer, image_seq_len=encoder.visual_tokens(1), chat_template=settings + _CHAT_TEMPLATE
@@ -119,6 +119,11 @@ def processor(model: Model) -> Any:
 def caption_prompt(processor: Any) -> str:
     """Return the text that asks for the caption of one image."""
     return processor.apply_chat_template([{"role": "user", "content": [{"type": "image"}]}], add_generation_prompt=True)
+
+
+def _chat_texts(model: Model) -> dict[str, str]:
+    """Return the parts of the chat template that differ between models. With these, vlp can read its export again."""
+    return {name: getattr(model.network.spec.chat, name) for name in ("opening", "end_of_turn", "caption_prompt")}
 
 
 def _llama_spec(model: Model) -> Spec:

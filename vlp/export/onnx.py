@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from vlp.data.media.tensors import Inputs, Pixels
-from vlp.data.text.cleaning import _JOINS
+from vlp.data.text.cleaning import WORDPIECE_SPACES
 from vlp.data.text.sequences import VISUAL_SLOT
 from vlp.errors import UserError
 from vlp.export.check import Reference, clip_template, never_written, noise, reference, require_agreement
@@ -101,7 +101,7 @@ def _config(model: Model, decoder: Decoder) -> dict[str, Any]:
 
 
 def _wordpiece_replacements() -> list[tuple[str, str]]:
-    return [("^##", ""), *((pattern.pattern, replacement) for pattern, replacement in _JOINS)]
+    return [("^##", ""), *((pattern.pattern, replacement) for pattern, replacement in WORDPIECE_SPACES)]
 
 
 def _named(inputs: Inputs) -> dict[str, Tensor]:

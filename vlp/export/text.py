@@ -10,7 +10,9 @@ from vlp.pretrained import Model
 
 
 def is_wordpiece(tokenizer: Tokenizer) -> bool:
-    return json.loads(tokenizer.serialized)["model"]["type"] == "WordPiece"
+    """Say whether this is a vocabulary of BERT's kind, which has no spaces and marks the pieces inside a word."""
+    model = json.loads(tokenizer.serialized)["model"]
+    return model["type"] == "WordPiece" and bool(model["continuing_subword_prefix"])
 
 
 def plain_tokenizer(model: Model) -> tokenizers.Tokenizer:

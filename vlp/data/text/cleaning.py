@@ -15,7 +15,7 @@ _TOKENISED = re.compile(r" (?:[.,]|n't|'(?:s|re|ve|ll|d|m))(?: |$)")
 
 CJK = "\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
 # Each pattern finds spaces that WordPiece adds. A comment shows the text with them taken out.
-_WORDPIECE_SPACES = [
+WORDPIECE_SPACES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (r"(?<=\w) ([-/]) (?=\w)", r"\1"),  # t-shirt
@@ -52,7 +52,7 @@ def split_lines(text: str) -> list[str]:
 
 def rejoin(words: str) -> str:
     """Remove the spaces that WordPiece puts around all punctuation."""
-    for pattern, replacement in _WORDPIECE_SPACES:
+    for pattern, replacement in WORDPIECE_SPACES:
         words = pattern.sub(replacement, words)
     return words
 
