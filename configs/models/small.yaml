@@ -1,4 +1,4 @@
-# Real results on a laptop: only the 23 million weights of the stack are trained.
+# Real results on a laptop: only the 26 million weights of the language model are trained.
 tower: vit_base_patch32_clip_quickgelu_224.openai
 tower_pretrained: true
 freeze_tower: true
