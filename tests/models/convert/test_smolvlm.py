@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import captions_as_text, write_clip
+from helpers import captions_as_text, new_model, write_clip
 from published import save_smolvlm
 
 import vlp
@@ -125,3 +125,8 @@ def test_real_weights_give_the_same_logits_in_their_own_template(name, tmp_path)
     metadata = transformers.video_utils.VideoMetadata(16, fps=2, duration=8, frames_indices=[2, 6, 10, 14])
     video = {"videos": [[frames]], "video_metadata": [metadata], "do_sample_frames": False}
     assert_same(pixels, processor(text=chat_text("video"), **video, return_tensors="pt"), 0.01)
+
+
+def test_an_image_model_with_tiles_takes_clips_among_its_images(tmp_path):
+    model, files = new_model(tiles=7), [picture(90, 60), write_clip(tmp_path / "clip.mp4"), picture(20, 100)]
+    assert [caption.text for caption in model.caption(files)] == [model.caption(file)[0].text for file in files]

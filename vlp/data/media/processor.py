@@ -52,6 +52,8 @@ class ImageProcessor:
             return media
         if isinstance(media, Features):
             return self._stored(self._with_known_boxes(media))
+        if isinstance(media, Clip) and self.frames == 1 and self.tiles > 1:  # Its middle frame is tiled like any image.
+            (media,) = media.frames([0.5], None)
         at = np.array(even_times(self.frames))
         if random is None:
             return self.pixels(media, at.tolist())
