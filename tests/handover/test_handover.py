@@ -9,7 +9,9 @@ import urllib.request
 
 import pytest
 from helpers import ROOT, SMALL_MODEL, environment, free_port, serving
+from published import save_smolvlm
 
+from vlp.cli.models import DEFAULT_MODEL
 from vlp.data.shapes.samples import Shapes
 
 pytestmark = pytest.mark.handover
@@ -47,7 +49,7 @@ def test_the_wheel_and_an_install_from_git_work_outside_the_checkout(tmp_path):
 
 
 def test_the_readmes_commands(tmp_path):
-    """As typed, but for shorter runs and a free port. `make test` is CI's own next step."""
+    """As typed, but for shorter runs, a tiny SmolVLM and a free port. `make test` is CI's own next step."""
     (tmp_path / "photos").mkdir()
     with (tmp_path / "captions.csv").open("w") as file:
         csv.writer(file).writerow(("file", "caption"))
@@ -56,7 +58,9 @@ def test_the_readmes_commands(tmp_path):
             csv.writer(file).writerow((f"{sample.key}.jpg", sample.texts[0].text))
     for name in ("launch", "finetune", ".venv"):
         (tmp_path / name).symlink_to(ROOT / name)
-    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    save_smolvlm(tmp_path / "smolvlm", "SmolVLM")
+    readme = (ROOT / "README.md").read_text().replace(DEFAULT_MODEL, "smolvlm")
+    blocks = re.findall(r"```bash\n(.*?)```", readme, re.DOTALL)
     commands = [shlex.split(line, comments=True) for block in blocks for line in block.replace("\\\n", "").splitlines()]
     assert len(commands) > 6
     for command in commands:

@@ -1,5 +1,7 @@
 """SmolVLM computes what transformers does. Real weights and their own processors need `-m acceptance`."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -130,3 +132,14 @@ def test_real_weights_give_the_same_logits_in_their_own_template(name, tmp_path)
 def test_an_image_model_with_tiles_takes_clips_among_its_images(tmp_path):
     model, files = new_model(tiles=7), [picture(90, 60), write_clip(tmp_path / "clip.mp4"), picture(20, 100)]
     assert [caption.text for caption in model.caption(files)] == [model.caption(file)[0].text for file in files]
+
+
+def test_the_commands_name_their_default_model_and_use_it(vlp_command, monkeypatch, tmp_path):
+    save_smolvlm(tmp_path / "default")
+    monkeypatch.setattr("vlp.cli.models.DEFAULT_MODEL", str(tmp_path / "default"))
+    picture(40, 30).save(tmp_path / "a.png")
+    (expected,) = vlp.load(tmp_path / "default", tiles=5).caption(tmp_path / "a.png", prompt="Read it.", max_length=4)
+    printed = vlp_command("caption", tmp_path / "a.png", "--prompt=Read it.", "--tiles=5", "--max_length=4", "--json")
+    assert json.loads(printed.out)["caption"] == expected.text
+    assert f"Using {tmp_path / 'default'}, a download of" in printed.err
+    assert "confidence" in vlp_command("answer", tmp_path / "a.png", "What is it?").err
