@@ -66,12 +66,14 @@ def test_a_token_for_several_starts_from_their_mean_and_new_characters_differ(be
 
 
 @pytest.mark.parametrize("start", ["scratch", "bert"])
-def test_captions_learned_by_heart_come_back_exactly(finetune, bert, tmp_path, start):
+def test_captions_learned_by_heart_come_back_exactly(finetune, vlp_command, bert, tmp_path, start):
     model = [f"--model.bert={bert}", "--model.lossless=true"] if start == "bert" else []
     training = ["--train.steps=60", "--train.learning_rate=0.01", "--limit_words=true", "--decoding.max_length=30"]
     finetune(*model, *training)
     captions = vlp.load(tmp_path / "run").caption([tmp_path / f"{colour}.png" for colour in CAPTIONS])
     assert [caption.text for caption in captions] == list(CAPTIONS.values())
+    printed = vlp_command("caption", tmp_path / "red.png", "--model", tmp_path / "run").out
+    assert printed == f'{tmp_path / "red.png"}\tA "Café". Dogs, .5 kg\n'
 
 
 def test_unknown_tokens_stop_a_new_run_but_not_one_that_has_begun(finetune, bert, tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from vlp.cli.parser import Parser, add_column_flags, chosen_columns
 from vlp.data.annotations import read_questions
 from vlp.data.files import MEDIA_SUFFIXES, Folder
 from vlp.data.records import Question
+from vlp.data.text.cleaning import one_line
 from vlp.errors import BadSample, UserError, some
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ def _answer_file(flags: argparse.Namespace) -> None:
             log.error("skipped %s: %s", file, answers)
             continue
         for question, answer in zip(asked, answers, strict=True):
-            print_result(_as_json(question.id, answer) if flags.json else f"{question.id}\t{answer.text}")
+            print_result(_as_json(question.id, answer) if flags.json else f"{question.id}\t{one_line(answer.text)}")
     if failed:
         raise UserError(f"{failed:,} questions have no answer, because their images could not be read")
 

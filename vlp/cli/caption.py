@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from vlp.cli.models import add_model_flags, load_model, print_results, region_line
 from vlp.cli.parser import Parser, add_search_flags, decoding_flags, positive
 from vlp.data.files import MEDIA_SUFFIXES, walk
+from vlp.data.text.cleaning import one_line
 
 if TYPE_CHECKING:
     from vlp.pretrained import Caption
@@ -67,5 +68,5 @@ def _lines(flags: argparse.Namespace, file: Path, captions: list["Caption"]) -> 
         else:
             if caption.truncated:
                 log.warning("%s: the caption ran into the length limit; raise --max_length", file)
-            yield f"{file}\t{caption.text}"
+            yield f"{file}\t{one_line(caption.text)}"
             yield from (f"\t{region_line(region)}" for region in caption.regions)

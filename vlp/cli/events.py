@@ -16,6 +16,7 @@ from vlp.data.annotations.events import read_events
 from vlp.data.files import VIDEO_SUFFIXES, walk
 from vlp.data.names import Names
 from vlp.data.records import Event
+from vlp.data.text.cleaning import one_line
 from vlp.errors import UserError
 
 Segments = list[tuple[float, float]]
@@ -84,16 +85,17 @@ def _lines(file: str, events: list[Event], flags: argparse.Namespace) -> list[st
         return ["WEBVTT", *map(_subtitle, events)]
     if flags.paragraph:
         text = paragraph(events)
-        return [json.dumps({"file": file, "paragraph": text}) if flags.json else f"{file}\t{text}"]
+        return [json.dumps({"file": file, "paragraph": text}) if flags.json else f"{file}\t{one_line(text)}"]
     if flags.json:
         rounded = [event._replace(confidence=round(event.confidence, 6)) for event in events]
         return [json.dumps({"file": file, **event._asdict()}) for event in rounded]
+    events = [event._replace(sentence=one_line(event.sentence)) for event in events]
     return [f"{file}\t{event.start:.2f}\t{event.end:.2f}\t{event.sentence}\t{event.confidence:.2f}" for event in events]
 
 
 def _subtitle(event: Event) -> str:
     """Return an event as a WebVTT cue, after the blank line that sets it apart."""
-    return f"\n{_clock(event.start)} --> {_clock(event.end)}\n{html.escape(event.sentence, quote=False)}"
+    return f"\n{_clock(event.start)} --> {_clock(event.end)}\n{html.escape(one_line(event.sentence), quote=False)}"
 
 
 def _clock(seconds: float) -> str:

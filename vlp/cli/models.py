@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tqdm import tqdm
 
 from vlp.cli.parser import positive
+from vlp.data.text.cleaning import one_line
 from vlp.errors import BadSample, UserError, some
 from vlp.system import keep_freed_memory
 
@@ -73,7 +74,7 @@ def region_line(region: "Region", as_json: bool = False) -> str:
         return json.dumps(region.as_record())
     decimals = 0 if max(region.box) > 1 else 3  # A box is in pixels, or else in shares of the image.
     box = ",".join(f"{edge:.{decimals}f}" for edge in region.box)
-    line = f"{region.phrase}\t{box}\t{region.confidence:.2f}"
+    line = f"{one_line(region.phrase)}\t{box}\t{region.confidence:.2f}"
     return line if region.time is None else f"{line}\t{region.time:.2f}"
 
 

@@ -87,3 +87,9 @@ def test_a_question_is_the_same_with_or_without_its_question_mark(wordpiece):
     processor = QuestionProcessor(wordpiece, True, max_question_tokens=40, max_answer_length=24, max_positions=64)
     expected = [wordpiece.specials.start, *wordpiece.encode("what is it?")]
     assert processor.encode("what is it").tokens == processor.encode("What is it ?").tokens == expected
+
+
+def test_a_question_is_the_same_in_any_case_with_a_vocabulary_that_keeps_case():
+    tokenizer = Tokenizer.from_texts(["What is on TV"] * 2)
+    processor = QuestionProcessor(tokenizer, True, max_question_tokens=40, max_answer_length=24, max_positions=64)
+    assert processor.encode("what IS on tv").tokens[1:] == tokenizer.encode("What is on TV?")

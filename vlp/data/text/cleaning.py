@@ -45,6 +45,11 @@ def tidy(caption: str) -> str:
     return _SPACE_BEFORE_PUNCTUATION.sub("", text) if _TOKENISED.search(text) else text
 
 
+def one_line(text: str) -> str:
+    """Return a text with a space for each run of tabs and line breaks, as a field of a line of output."""
+    return " ".join(filter(None, text.replace("\t", "\n").splitlines()))
+
+
 def split_lines(text: str) -> list[str]:
     """Split at line feeds and carriage returns alone. `str.splitlines` also cuts a caption at U+2028 and its kind."""
     return [line.removesuffix("\n") for line in io.StringIO(text, newline=None)]

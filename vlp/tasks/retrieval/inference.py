@@ -152,5 +152,6 @@ def _digest(model: ModelBundle, folder: Path) -> str:
 
 
 def _text_sequence(model: ModelBundle, text: str) -> TokenSequence:
-    sequence = whole_sequence([model.tokenizer.specials.start, *model.tokenizer.caption(text)])
+    tokens = model.tokenizer.caption(model.tokenizer.familiar(text))
+    sequence = whole_sequence([model.tokenizer.specials.start, *tokens])
     return truncated(sequence, RetrievalHead.of(model.network).max_tokens)

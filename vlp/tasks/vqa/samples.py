@@ -55,7 +55,7 @@ class QuestionProcessor:
         """Return the question alone. It always ends in a question mark, which tells the model to answer."""
         if self.chat:
             return self._as_turn(self.chat, question)
-        tokens = self.tokenizer.encode(clean(question[:MAX_CHARACTERS]).rstrip("?？ "))
+        tokens = self.tokenizer.encode(self.tokenizer.caseless(clean(question[:MAX_CHARACTERS]).rstrip("?？ ")))
         kept = tokens[: self.max_question_tokens - 1]
         sequence = whole_sequence([self.tokenizer.specials.start, *kept, self.tokenizer.encode("?")[-1]])
         return replace(sequence, truncated_tokens=len(tokens) - len(kept))
