@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors import safe_open
+from tqdm import tqdm
 
 from vlp.data.text.chat import ChatSpec
 from vlp.data.text.tokenizer import Tokenizer
@@ -31,6 +32,13 @@ class PretrainedLanguageModel(NamedTuple):
     chat: ChatSpec | None = None  # A causal language model has a chat template.
 
 
+class _LateBar(tqdm):
+    """A progress bar that shows only on a terminal and after a while, so a model that is cached loads in silence."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 2, "leave": False, "disable": None})
+
+
 def quiet_transformers() -> Any:
     """Import transformers without its progress bars and advice."""
     import transformers
@@ -47,7 +55,7 @@ def published_folder(name: str, patterns: list[str] = _SAFE_FILES) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=_LateBar))
     except Exception as error:  # The hub's client has no common base class for its errors.
         kind = type(error).__name__
         reason = _REASONS.get(kind, f"it is not a folder, and the Hugging Face hub gave no such model ({kind})")

@@ -125,7 +125,8 @@ class ProbedMedia:
     def losses(self, probes: VisualFeatures, sentences: Sequence[Sequence[str]]) -> list[Tensor]:
         """Return the loss of each sentence's words under each of `probes`: [words, probes]."""
         model = self._model
-        encoded = [[model.tokenizer.encode(word) for word in words] for words in sentences]
+        encode, encode_later = model.tokenizer.encode, model.tokenizer.phrase  # A later word has a space before it.
+        encoded = [[encode(first), *map(encode_later, others)] for first, *others in sentences]
         longest = max(sum(map(len, words)) for words in encoded)
         if longest > model.max_positions:
             raise UserError(f"a sentence to explain may have at most {model.max_positions} tokens")
