@@ -86,7 +86,9 @@ def test_smolvlm_captions_and_answers_alike_in_the_pipeline(smolvlm, vlp_command
 def test_each_family_of_the_lm_presets_gives_our_words(family, settings, vlp_command, tmp_path):
     source, export, images = lm_preset(tmp_path, family, settings=settings), tmp_path / "export", photographs(tmp_path)
     vlp_command("export", source, "--format=transformers", "--output", export)
-    assert words(pipeline_replies(export, images)) == words(our_captions(source, images))
+    captions = our_captions(source, images)
+    assert words(pipeline_replies(export, images)) == words(captions)
+    assert our_captions(export, images, max_length=8) == captions
 
 
 def test_each_part_that_idefics3_cannot_hold_is_named(vlp_command, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -111,9 +112,12 @@ def processor(model: Model) -> Any:
     settings = "".join(
         f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} -%}}\n" for name, text in _chat_texts(model).items()
     )
-    return transformers.Idefics3Processor(
-        images, tokenizer, image_seq_len=encoder.visual_tokens(1), chat_template=settings + _CHAT_TEMPLATE
+    stock_processor = transformers.Idefics3Processor(
+        images, deepcopy(tokenizer), image_seq_len=encoder.visual_tokens(1), chat_template=settings + _CHAT_TEMPLATE
     )
+    # The processor has added SmolVLM's end token to its copy, and an `lm` preset has no embedding for that.
+    stock_processor.tokenizer = tokenizer
+    return stock_processor
 
 
 def caption_prompt(processor: Any) -> str:

@@ -3,6 +3,7 @@
 They are SigLIP, a pixel shuffle and one matrix, under a Llama whose attention is causal over the image too.
 """
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -87,4 +88,5 @@ def _chat(folder: Path, model_type: str) -> tuple[Tokenizer, ChatSpec]:
     if not (file := folder / "tokenizer.json").exists():
         raise UserError(f"{folder} has no tokenizer.json; save the processor beside the model")
     chat = ChatSpec(opening="<|im_start|>", end_of_turn="<end_of_utterance>", timestamps=model_type == "smolvlm")
-    return chat_tokenizer(file.read_text(encoding="utf-8"), chat)
+    exported = json.loads((folder / "config.json").read_bytes()).get("vlp_chat", {})  # `vlp export` writes this.
+    return chat_tokenizer(file.read_text(encoding="utf-8"), replace(chat, **exported))
