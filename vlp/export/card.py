@@ -35,9 +35,10 @@ captioner = pipeline("image-text-to-text", model={name!r})
 print(captioner("photo.jpg", text="")[0]["generated_text"])
 ```""",
     "idefics3": """```python
-from transformers import pipeline
+from transformers import AutoProcessor, pipeline
 
-captioner = pipeline("image-text-to-text", model={name!r})
+processor = AutoProcessor.from_pretrained({name!r}, backend="pil")
+captioner = pipeline("image-text-to-text", model={name!r}, processor=processor)
 chat = [{{"role": "user", "content": [{{"type": "image", "image": "photo.jpg"}}]}}]
 print(captioner(text=chat, return_full_text=False)[0]["generated_text"].strip())
 ```""",
