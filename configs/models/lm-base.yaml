@@ -4,4 +4,5 @@ freeze_tower: true
 image_size: 384
 pool: 2
 pooling: shuffle
+clip_pool: 1 # Idefics3, which it is exported as, does not pool a clip more than an image.
 lm: HuggingFaceTB/SmolLM2-360M-Instruct

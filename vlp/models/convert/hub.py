@@ -36,7 +36,8 @@ class _LateBar(tqdm):
     """A progress bar that shows only on a terminal and after a while, so a model that is cached loads in silence."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"delay": 2, "leave": False, "disable": None})
+        options.update(delay=2, leave=False, disable=None)
+        super().__init__(*arguments, **options)
 
 
 def quiet_transformers() -> Any:
