@@ -38,7 +38,7 @@ lint: .venv/installed-dev
 
 benchmarks: .venv/installed-dev
 	$(BIN)/python benchmarks/table.py
-	for name in scale memory; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in smolvlm scale memory; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 NODE_PYTHON_VERSION ?= 3.12
 wheels:
