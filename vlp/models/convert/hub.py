@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors import safe_open
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from vlp.data.text.chat import ChatSpec
 from vlp.data.text.tokenizer import Tokenizer
