@@ -56,7 +56,7 @@ def _timm_backbone(
     architecture: Architecture, model: vision.TimmModel, pretrained: bool = False, source: str = ""
 ) -> Any:
     """Create a timm model. Pretrained weights come from `source` if that is an `hf-hub:` name."""
-    name, options = model.name, model.options | architecture.tower_options
+    name, options = model.name, model.options | architecture.tower_options | {"num_classes": 0}
     if not timm.is_model(name):
         raise UserError(f"--model.tower: timm has no model {name!r}; see `timm.list_models()`")
     try:
@@ -67,7 +67,7 @@ def _timm_backbone(
             name, options["pretrained_cfg_overlay"] = source, {"hf_hub_filename": "model.safetensors"}
         elif name.endswith(".openai"):  # The default file of these repositories is a pickle.
             options["pretrained_cfg_overlay"] = {"hf_hub_filename": "open_clip_model.safetensors"}
-        backbone = timm.create_model(name, pretrained=pretrained, num_classes=0, **options)
+        backbone = timm.create_model(name, pretrained=pretrained, **options)
     except (RuntimeError, TypeError, OSError) as error:
         remedy = "; --model.tower_pretrained false trains it from scratch" if pretrained else ""
         raise UserError(f"--model.tower: cannot load {name}: {error}{remedy}") from None

@@ -1,6 +1,7 @@
 """Published language models and towers compute what transformers does. Real weights need `-m acceptance`."""
 
 import pytest
+import timm
 import torch
 import transformers
 from helpers import captions_as_text, new_model, random_pixels
@@ -104,6 +105,24 @@ def test_a_transformers_tower_gives_the_same_tokens_and_is_rebuilt_without_its_f
 )
 def test_a_real_tower_gives_the_same_tokens(name, model_class):
     assert_same_tokens(name, getattr(transformers, model_class).from_pretrained(name, dtype=torch.float32), 224)
+
+
+def test_a_timm_tower_loads_by_its_hub_name_and_is_rebuilt_without_the_hub(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    snapshot, refs = tmp_path / "models--me--vit/snapshots" / ("a" * 40), tmp_path / "models--me--vit/refs"
+    refs.mkdir(parents=True)
+    (refs / "main").write_text(snapshot.name)
+    published = timm.create_model("test_vit", depth=2)
+    timm.models._hub.save_for_hf(published, snapshot, model_args={"depth": 2}, safe_serialization=True)
+
+    config = ModelConfig(tower="hf-hub:me/vit", image_size=64)
+    backbone, spec = new_backbone(config, pretrained=True)
+    assert torch.equal(backbone.blocks[1].mlp.fc1.weight, published.blocks[1].mlp.fc1.weight)
+    (refs / "main").unlink()
+    assert stored_backbone(config, spec).state_dict().keys() == backbone.state_dict().keys()
+    with pytest.raises(UserError, match="the hub cannot be reached"):
+        new_backbone(config, pretrained=True)
 
 
 @torch.no_grad()
