@@ -4,9 +4,10 @@ A checkpoint holds the adapters beside the frozen weights, so that training can 
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 
 from vlp.models.network import Network
 from vlp.models.spec import Weights
@@ -45,7 +46,7 @@ def add_adapters(network: Network, rank: int) -> None:
 
 def adapter_rank(weights: Weights) -> int:
     """Return the rank of the adapters among `weights`, or 0 if there are none."""
-    return next((len(value) for name, value in weights.items() if name.endswith(".lora_A.default.weight")), 0)
+    return next((len(down) for _, down in _down_projections(weights)), 0)
 
 
 def without_adapters(weights: Weights) -> Weights:
@@ -56,10 +57,14 @@ def without_adapters(weights: Weights) -> Weights:
 def merged(weights: Weights) -> Weights:
     """Return the weights of a plain network that computes the same. With no adapters, these are the same weights."""
     plain = without_adapters(weights)
-    for name, down in weights.items():
-        if (found := _ADAPTER.fullmatch(name)) and found["factor"] == "A":
-            layer = found["layer"]
-            plain[f"{layer}.weight"] = plain[f"{layer}.weight"].addmm(
-                weights[f"{layer}.lora_B.default.weight"], down, alpha=SCALE
-            )
+    for layer, down in _down_projections(weights):
+        up = weights[f"{layer}.lora_B.default.weight"]
+        plain[f"{layer}.weight"] = plain[f"{layer}.weight"].addmm(up, down, alpha=SCALE)
     return plain
+
+
+def _down_projections(weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    """Yield the name of each adapted layer, with its adapter's first matrix: [rank, inputs]."""
+    for name, value in weights.items():
+        if (found := _ADAPTER.fullmatch(name)) and found["factor"] == "A":
+            yield found["layer"], value
